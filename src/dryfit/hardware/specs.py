@@ -1,8 +1,10 @@
 """The nouns of hardware. Peak rates are dense, never sparse."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+from dryfit.hardware.calibration import Calibration
 
 # Bounds hold when a record is read from a file. The upper ones keep out infinity and slips of unit.
 Count = Annotated[int, Meta(ge=1, le=10**7)]
@@ -14,6 +16,7 @@ class Gpu(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     name: str
     """As nvidia-smi prints it."""
     aliases: tuple[str, ...] = ()
+    vendor: Literal["nvidia", "amd", "google"] = "nvidia"
     architecture: str
     capability: tuple[int, int]
     multiprocessors: Count
@@ -90,6 +93,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     price: Price | None = None
     is_local: bool = False
+    calibration: Calibration | None = None
     assumed: tuple[str, ...] = ()
     """What was filled in and not known, in words, such as the typical host of a bare device."""
     unusable_gpu: str | None = None

@@ -2,15 +2,25 @@
 
 import numpy as np
 
+from dryfit.hardware.calibration import Calibration
 from dryfit.hardware.specs import Cpu
-from dryfit.predict.constants import CpuConstants
+from dryfit.predict.constants import CpuConstants, constants
 from dryfit.predict.kernels.kernel import ATTENTION, PRODUCTS, Family
-from dryfit.predict.table import PRECISIONS, Floats, KernelCosts, KernelTable
+from dryfit.predict.memo import by_identity
+from dryfit.predict.table import PRECISIONS, Floats, KernelCosts, KernelTable, kernel_table
+from dryfit.records.graph import Graph
 
 # at::internal::GRAIN_SIZE elements, each read and written as fp32: ATen gives a thread no less.
 _GRAIN_BYTES = 32_768 * 8
 # The matrix libraries give a thread some tens of microseconds of work at least.
 _GRAIN_FLOPS = 2e6
+
+
+@by_identity(256)
+def cpu_call_costs(graph: Graph, cpu: Cpu, cores: float, calibration: Calibration | None) -> KernelCosts:
+    """For each of the graph's calls."""
+    table = kernel_table(graph)
+    return KernelCosts(*map(table.per_call, cpu_costs(table, cpu, cores, constants().cpu)))
 
 
 def cpu_costs(table: KernelTable, cpu: Cpu, cores: float, model: CpuConstants) -> KernelCosts:

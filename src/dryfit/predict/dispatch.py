@@ -1,9 +1,10 @@
-"""What it costs the host to issue each op: Python, autograd, the dispatcher and the driver."""
+"""What it costs the host to issue each op: Python, autograd and the dispatcher."""
 
 import numpy as np
 
-from dryfit.predict.constants import Dispatch, constants
-from dryfit.predict.kernels.kernel import ATTENTION, CONVOLUTIONS, Family
+from dryfit.hardware.calibration import Calibration
+from dryfit.hardware.specs import Cpu
+from dryfit.predict.constants import constants
 from dryfit.predict.memo import by_identity
 from dryfit.predict.schedule import schedule_of
 from dryfit.predict.table import Floats, kernel_table
@@ -13,25 +14,17 @@ from dryfit.records.graph import Activity, Graph
 _ORDINARY_OPERANDS = 12
 
 
+def dispatch_seconds(graph: Graph, activity: Activity, cpu: Cpu, calibration: Calibration | None) -> Floats:
+    """For each op of the schedule."""
+    return _at_unit_speed(graph, activity) / cpu.scalar_speed
+
+
 @by_identity(96)
-def dispatch_seconds(graph: Graph, activity: Activity, to_gpu: bool) -> Floats:
-    """For each op of the schedule, on a core of scalar speed 1."""
+def _at_unit_speed(graph: Graph, activity: Activity) -> Floats:
     schedule, table, model = schedule_of(graph, activity), kernel_table(graph), constants().dispatch
     launches = table.per_call(table.launches)
     operands = np.array([len(call.inputs) + len(call.outputs) for call in graph.calls])
     lists = model.list_member_seconds * np.maximum(operands - _ORDINARY_OPERANDS, 0)
     eager = np.where(launches > 0, model.op_seconds, model.view_seconds) + lists
     compiled = model.compiled_seconds * (launches > 0) + lists
-    framework = np.where(schedule.compiled, schedule.per_op(compiled), schedule.per_op(eager))
-    driver = schedule.per_op(_driver_seconds(graph, model)) * (~schedule.on_host & to_gpu)
-    seconds: Floats = (framework + driver) * schedule.launched
-    return seconds
-
-
-def _driver_seconds(graph: Graph, model: Dispatch) -> Floats:
-    """For each call, what CUDA and its libraries add. A library plans a repeated kernel only once."""
-    table = kernel_table(graph)
-    cublas = model.cublas_seconds * table.among(Family.MATMUL, *ATTENTION)
-    cudnn = model.cudnn_seconds * table.among(*CONVOLUTIONS)
-    batch_norms: Floats = model.cudnn_seconds * np.array(["batch_norm" in call.name for call in graph.calls])
-    return table.per_call(model.launch_seconds * table.launches + cublas + cudnn) + batch_norms
+    return np.where(schedule.compiled, schedule.per_op(compiled), schedule.per_op(eager))

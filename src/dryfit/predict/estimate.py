@@ -8,6 +8,7 @@ from dryfit.hardware.specs import Machine
 from dryfit.predict.constants import constants
 from dryfit.predict.execution import execute
 from dryfit.predict.feeding import Host, Pipeline
+from dryfit.predict.fusion import as_compiled
 from dryfit.predict.intake import input_cost, intake_of
 from dryfit.predict.memory import peaks
 from dryfit.predict.notes import machine_notes
@@ -32,6 +33,8 @@ def estimate(workload: Workload, capture: Capture, machine: Machine, *, workers:
     if not capture.phases:
         raise DryfitError("The capture holds no work to predict. Capture the script again.")
     recorded, capture = capture, capture if machine.gpu else as_on_a_cpu(capture)
+    notes = machine_notes(capture, machine) if capture is recorded else (_WIDENED,)
+    capture = as_compiled(capture, machine)
     memory = peaks(capture, machine, workers)
     host = Host(machine, _slowness(workload, machine), workers, machine.ram_bytes - memory.host_bytes)
     steps = _pipelines(capture, "step", host)
@@ -47,12 +50,13 @@ def estimate(workload: Workload, capture: Capture, machine: Machine, *, workers:
         once_seconds=_seconds(_pipelines(capture, "once", host)) + _start_seconds(capture, host),
         peak_allocated_bytes=memory.allocated_bytes,
         peak_reserved_bytes=memory.reserved_bytes,
+        peak_parts=memory.parts,
         needed_bytes=memory.needed_bytes,
         host_bytes=memory.host_bytes,
         bottleneck=bottleneck,
         basis="data-sheet",
         feeding=feeding,
-        notes=machine_notes(capture, machine) if capture is recorded else (_WIDENED,),
+        notes=notes,
     )
 
 

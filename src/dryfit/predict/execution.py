@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dryfit.hardware.calibration import Calibration
 from dryfit.hardware.specs import Cpu, Gpu, Machine
 from dryfit.predict.constants import constants
-from dryfit.predict.cpu import cpu_costs
+from dryfit.predict.cpu import cpu_call_costs
 from dryfit.predict.dispatch import dispatch_seconds
+from dryfit.predict.driver import driver_seconds
 from dryfit.predict.gpu import gpu_costs, link_bytes_per_second
 from dryfit.predict.kernels.kernel import Family
 from dryfit.predict.memo import by_identity
@@ -29,10 +31,10 @@ class Execution(NamedTuple):
 
 def execute(phase: GraphPhase, activity: Activity, machine: Machine) -> Execution:
     if machine.gpu is None:
-        return _on_cpu(phase.graph, activity, machine.cpu, machine.cores)
+        return _on_cpu(phase.graph, activity, machine.cpu, machine.cores, machine.calibration)
     # Machines that differ only in their cores share a result, unless some ops run on those cores.
     cores = machine.cores if schedule_of(phase.graph, activity).uses_host_kernels else 0
-    return _on_gpu(phase, activity, machine.gpu, machine.cpu, cores)
+    return _on_gpu(phase, activity, machine.gpu, machine.cpu, cores, machine.calibration)
 
 
 @by_identity(48)
@@ -53,22 +55,24 @@ def _moves_data(graph: Graph) -> bool:
 
 
 @by_identity(1024)
-def _on_cpu(graph: Graph, activity: Activity, cpu: Cpu, cores: float) -> Execution:
-    schedule, costs = schedule_of(graph, activity), _cpu_calls(graph, cpu, cores)
-    host = dispatch_seconds(graph, activity, False) / cpu.scalar_speed + _op_seconds(schedule, costs)
+def _on_cpu(graph: Graph, activity: Activity, cpu: Cpu, cores: float, calibration: Calibration | None) -> Execution:
+    schedule, costs = schedule_of(graph, activity), cpu_call_costs(graph, cpu, cores, calibration)
+    host = dispatch_seconds(graph, activity, cpu, calibration) + _op_seconds(schedule, costs)
     weights = schedule.call_weights
     timeline = Timeline.of(schedule, host, np.zeros_like(host))
     return Execution(timeline, float(weights @ costs.compute), float(weights @ costs.memory), 0.0)
 
 
 @by_identity(1024)
-def _on_gpu(phase: GraphPhase, activity: Activity, gpu: Gpu, cpu: Cpu, cores: float) -> Execution:
+def _on_gpu(
+    phase: GraphPhase, activity: Activity, gpu: Gpu, cpu: Cpu, cores: float, calibration: Calibration | None
+) -> Execution:
     graph, schedule = phase.graph, schedule_of(phase.graph, activity)
     costs, link = _gpu_calls(phase, gpu)
-    host = dispatch_seconds(graph, activity, True) / cpu.scalar_speed
+    host = dispatch_seconds(graph, activity, cpu, calibration) + driver_seconds(graph, activity) / cpu.scalar_speed
     device = _op_seconds(schedule, costs._replace(launch=costs.launch + link))
     if schedule.uses_host_kernels:
-        host += _op_seconds(schedule, _cpu_calls(graph, cpu, cores)) * schedule.on_host
+        host += _op_seconds(schedule, cpu_call_costs(graph, cpu, cores, calibration)) * schedule.on_host
         device *= ~schedule.on_host | (schedule.per_op(link) > 0)
     unrecorded = 0.0 if _moves_data(graph) else sent_bytes(graph, activity) / _link_rate(phase, gpu)
     if unrecorded:
@@ -83,16 +87,7 @@ def _on_gpu(phase: GraphPhase, activity: Activity, gpu: Gpu, cpu: Cpu, cores: fl
 
 
 def _op_seconds(schedule: Schedule, costs: KernelCosts) -> Floats:
-    if not schedule.fuses:
-        return schedule.per_op(costs.launch + costs.compute + costs.memory)
-    work = schedule.per_op(costs.compute + costs.memory) * schedule.work_share
-    return schedule.per_op(costs.launch) * schedule.launched + work
-
-
-@by_identity(256)
-def _cpu_calls(graph: Graph, cpu: Cpu, cores: float) -> KernelCosts:
-    table = kernel_table(graph)
-    return KernelCosts(*map(table.per_call, cpu_costs(table, cpu, cores, constants().cpu)))
+    return schedule.per_op(costs.launch + costs.compute + costs.memory)
 
 
 @by_identity(256)

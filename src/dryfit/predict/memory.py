@@ -13,6 +13,7 @@ from dryfit.predict.constants import constants
 from dryfit.predict.kernels.kernel import CONVOLUTIONS, Family
 from dryfit.predict.memo import by_identity
 from dryfit.predict.table import Mask, kernel_table
+from dryfit.records.estimate import PeakParts
 from dryfit.records.graph import Graph
 from dryfit.records.workload import Capture, GraphPhase, Loader
 
@@ -30,6 +31,7 @@ class Peaks(NamedTuple):
     reserved_bytes: int
     needed_bytes: int
     host_bytes: int
+    parts: PeakParts | None = None
 
 
 class _Lifetimes(NamedTuple):

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from dryfit.predict.fusion import fuse
 from dryfit.predict.memo import by_identity
 from dryfit.predict.table import Floats, Indices, Mask
 from dryfit.records.graph import Activity, Graph, HostWork, Op, Span
@@ -23,10 +22,7 @@ class Schedule:
     call: Indices
     on_host: Mask
     compiled: Mask
-    launched: Mask
-    """False for an op that is fused into the kernel of the one before."""
-    work_share: Floats
-    """What fusion leaves of the op's time."""
+    replayed: Mask
     repeats: Floats
     """From ``call`` to here the fields have an entry for each op. Those below have one for each stretch."""
     starts: Indices
@@ -41,11 +37,11 @@ class Schedule:
     @cached_property
     def call_weights(self) -> Floats:
         """How many times over the job does each call's work."""
-        return self._per_call(self.repeats * self.work_share)
+        return self._per_call(self.repeats)
 
     @cached_property
     def device_call_weights(self) -> Floats:
-        return self._per_call(self.repeats * self.work_share * ~self.on_host)
+        return self._per_call(self.repeats * ~self.on_host)
 
     @cached_property
     def uses_host_kernels(self) -> bool:
@@ -71,20 +67,18 @@ def schedule_of(graph: Graph, activity: Activity) -> Schedule:
     scope = np.array([op.scope for op in ops], np.intp)
     on_host = np.array([*(entry.on_host for entry in graph.scopes), False])[scope]
     compiled = np.array([*(entry.compiled for entry in graph.scopes), False])[scope]
+    replayed = np.array([*(entry.replayed for entry in graph.scopes), False])[scope]
     syncs = np.array([*(entry.syncs for entry in graph.calls), False])[call]
     repeats = np.repeat(np.array([span.repeats for span in spans], np.float64), lengths)
     placed = _place_host_work(spans, span_starts)
     cuts = [span_starts, np.flatnonzero(syncs) + 1, np.array([at for at, _ in placed], np.intp)]
     starts = np.unique(np.concatenate(cuts))
-    trace_index = np.arange(len(ops)) + np.repeat(np.array([s.start for s in spans], np.intp) - span_starts, lengths)
-    launched, work_share = fuse(graph, ops, trace_index, call, compiled & ~on_host)
     return Schedule(
         len(graph.calls),
         call,
         on_host,
         compiled,
-        launched,
-        work_share,
+        replayed,
         repeats,
         starts,
         repeats[starts],

@@ -30,6 +30,16 @@ class InputCost(Struct, frozen=True, kw_only=True):
     device_bytes: float
 
 
+class PeakParts(Struct, frozen=True, kw_only=True):
+    """What is allocated at the peak. The parts add up to it."""
+
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    temporaries_bytes: int
+
+
 class Estimate(Struct, frozen=True, kw_only=True):
     step_seconds: float
     step_seconds_range: tuple[float, float]
@@ -40,6 +50,7 @@ class Estimate(Struct, frozen=True, kw_only=True):
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     """What the allocator holds. The CUDA context comes on top."""
+    peak_parts: PeakParts | None = None
     needed_bytes: int
     """All that the job takes of the GPU's memory, context included, or of RAM on a CPU machine."""
     host_bytes: int

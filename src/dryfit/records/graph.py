@@ -17,6 +17,7 @@ Activity = Literal["step", "evaluation", "once"]
 TO_DEVICE = "dryfit.to_device"
 TO_HOST = "dryfit.to_host"
 SYNCHRONIZE = "dryfit.synchronize"
+FUSED = "dryfit.fused"
 
 
 class Operand(Struct, frozen=True, array_like=True, gc=False):
@@ -69,6 +70,8 @@ class Scope(Struct, frozen=True, array_like=True, gc=False):
     """Under ``torch.compile``. The ops are recorded unfused all the same."""
     on_host: bool = False
     """Left on the CPU by a script that has its model on a GPU."""
+    replayed: bool = False
+    """Launched as part of a CUDA graph, at no cost to the host."""
 
 
 class Op(Struct, frozen=True, array_like=True, gc=False):
