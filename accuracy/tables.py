@@ -1,0 +1,41 @@
+"""Read one side of a published table."""
+
+import csv
+from pathlib import Path
+from typing import Literal
+
+from split import Row, device_of, is_held_out
+
+from dryfit.errors import DryfitError
+from dryfit.hardware.resolve import resolve
+from dryfit.hardware.specs import Machine
+
+Side = Literal["fitting", "held-out"]
+
+# Spellings that could mean more than one card, settled from the rest of their table.
+_DEVICES = {
+    "A100 80GB": "a100-sxm-80gb",
+    "A100 80GB SXM": "a100-sxm-80gb",
+    "A100-SXM-80GB": "a100-sxm-80gb",
+    "A100-PCIE-80GB": "a100-pcie-80gb",
+    "V100 16GB SXM": "v100-sxm-16gb",
+    "V100 32GB SXM": "v100-sxm-32gb",
+    "RTX 3060 12GB": "rtx-3060",
+}
+
+
+def rows(folder: Path, table: str, side: Side) -> list[Row]:
+    """Those measured on one device."""
+    path = folder / f"{table}.csv"
+    if not path.is_file():
+        raise DryfitError(f"There is no {path}. docs/accuracy.md lists the tables that the folder must hold.")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        single = [row for row in csv.DictReader(file) if row.get("n_gpus", "1") == "1"]
+    return [row for row in single if is_held_out(table, row) == (side == "held-out")]
+
+
+def machine_of(row: Row) -> Machine:
+    """The row's device, in a typical host."""
+    name = device_of(row)
+    (machine,) = resolve(_DEVICES.get(name, name))
+    return machine
