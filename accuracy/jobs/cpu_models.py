@@ -1,0 +1,186 @@
+"""The models of the CPU jobs: those of torchvision, timm and Transformers, and small ones as users write them."""
+
+from argparse import Namespace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    inputs: Tensor
+    targets: Tensor
+
+
+def build(size: Namespace) -> Task:
+    library, _, name = size.model.rpartition(".")
+    if library in ("encoder", "decoder"):
+        return _pretrained_kind(library, name, size)
+    if library == "torchvision":
+        import torchvision
+
+        return Task(torchvision.models.get_model(name), _images(size), _labels(size))
+    if library == "timm":
+        import timm
+
+        return Task(timm.create_model(name), _images(size), _labels(size))
+    return _OWN[name](size)
+
+
+def _images(size: Namespace) -> Tensor:
+    return torch.randn(size.batch, 3, size.length, size.length)
+
+
+def _labels(size: Namespace, *shape: int) -> Tensor:
+    return torch.randint(size.classes, (size.batch, *shape))
+
+
+def _language_task(model: nn.Module, size: Namespace) -> Task:
+    return Task(model, _labels(size, size.length), _labels(size, size.length))
+
+
+def _pretrained_kind(role: str, name: str, size: Namespace) -> Task:
+    import transformers
+
+    shape = {"hidden_size": size.width, "num_hidden_layers": size.depth, "intermediate_size": 4 * size.width}
+    heads = size.width // 64
+    config = transformers.AutoConfig.for_model(name, vocab_size=size.classes, num_attention_heads=heads, **shape)
+    if role == "decoder":
+        config.use_cache = False
+        return _language_task(transformers.AutoModelForCausalLM.from_config(config), size)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    return Task(model, _labels(size, size.length), torch.randint(2, (size.batch,)))
+
+
+def _mlp(size: Namespace) -> Task:
+    hidden = (nn.Sequential(nn.Linear(size.width, size.width), nn.ReLU()) for _ in range(size.depth))
+    model = nn.Sequential(*hidden, nn.Linear(size.width, size.classes))
+    return Task(model, torch.randn(size.batch, size.width), _labels(size))
+
+
+def _autoencoder(size: Namespace) -> Task:
+    widths = [size.length, *(size.width >> level for level in range(size.depth))]
+    hidden = (nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in pairwise([*widths, *widths[-2:0:-1]]))
+    rows = torch.rand(size.batch, size.length)
+    return Task(nn.Sequential(*hidden, nn.Linear(size.width, size.length), nn.Sigmoid()), rows, rows)
+
+
+def _lenet(size: Namespace) -> Task:
+    features = 2 * size.width * (size.length // 2 - 2) ** 2
+    model = nn.Sequential(
+        *(nn.Conv2d(3, size.width, 3), nn.ReLU(), nn.Conv2d(size.width, 2 * size.width, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(features, 128), nn.Linear(128, size.classes)),
+    )
+    return Task(model, _images(size), _labels(size))
+
+
+def _generator(size: Namespace) -> Task:
+    width, side = size.width, size.length // 16
+    model = nn.Sequential(
+        *(nn.ConvTranspose2d(8 * width, 4 * width, 4, 2, 1), nn.BatchNorm2d(4 * width), nn.LeakyReLU()),
+        *(nn.Upsample(scale_factor=2), nn.Conv2d(4 * width, 2 * width, 3, 1, 1), nn.GroupNorm(8, 2 * width), nn.SiLU()),
+        *(nn.ConvTranspose2d(2 * width, width, 4, 2, 1), nn.InstanceNorm2d(width), nn.ELU()),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(1), nn.Conv2d(width, 3, 3), nn.Tanh()),
+    )
+    return Task(model, torch.randn(size.batch, 8 * width, side, side), _images(size))
+
+
+def _signal(size: Namespace) -> Task:
+    stages = (
+        nn.Sequential(nn.Conv1d(size.width, size.width, 5, padding=2), nn.BatchNorm1d(size.width), nn.MaxPool1d(2))
+        for _ in range(size.depth)
+    )
+    model = nn.Sequential(*stages, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(size.width, size.classes))
+    return Task(model, torch.randn(size.batch, size.width, size.length), _labels(size))
+
+
+def _transformer(size: Namespace) -> Task:
+    layer = nn.TransformerEncoderLayer(size.width, size.width // 32, 4 * size.width, batch_first=True)
+    layers = nn.TransformerEncoder(layer, size.depth)
+    model = nn.Sequential(nn.Embedding(size.classes, size.width), layers, nn.Linear(size.width, size.classes))
+    return _language_task(model, size)
+
+
+class _Recurrent(nn.Module):
+    def __init__(self, size: Namespace, kind: type[nn.LSTM | nn.GRU], outputs: int, directions: int = 1) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(size.classes, size.width)
+        self.layers = kind(size.width, size.width, size.depth, batch_first=True, bidirectional=directions == 2)
+        self.head = nn.Linear(directions * size.width, outputs)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(self.tokens(tokens))[0])
+        return logits
+
+
+def _tagger(size: Namespace) -> Task:
+    tags = 20
+    model = _Recurrent(size, nn.LSTM, tags, directions=2)
+    return Task(model, _labels(size, size.length), torch.randint(tags, (size.batch, size.length)))
+
+
+def _words(size: Namespace) -> Task:
+    model = nn.Sequential(nn.EmbeddingBag(size.classes, size.width), nn.Linear(size.width, 4))
+    return Task(model, _labels(size, size.length), torch.randint(4, (size.batch,)))
+
+
+class _Recommender(nn.Module):
+    """A table for each feature, the products of all pairs of features, and an MLP on those."""
+
+    def __init__(self, size: Namespace) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.EmbeddingBag(size.classes, size.width, mode="sum") for _ in range(size.depth))
+        self.top = nn.Sequential(nn.Linear(size.depth**2, 256), nn.ReLU(), nn.Linear(256, 2))
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = torch.stack([table(ids) for table, ids in zip(self.tables, features.unbind(1), strict=True)], 1)
+        logits: Tensor = self.top((rows @ rows.mT).flatten(1))
+        return logits
+
+
+def _recommender(size: Namespace) -> Task:
+    return Task(_Recommender(size), _labels(size, size.depth, size.length), torch.randint(2, (size.batch,)))
+
+
+def _double_convolution(channels: int, filters: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(channels, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(filters, filters, 3, padding=1), nn.BatchNorm2d(filters), nn.ReLU(inplace=True)),
+    )
+
+
+class _UNetLevel(nn.Module):
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        inner = _UNetLevel(2 * width, depth - 1) if depth > 1 else nn.Identity()
+        down = (nn.MaxPool2d(2), _double_convolution(width, 2 * width))
+        self.below = nn.Sequential(*down, inner, nn.ConvTranspose2d(2 * width, width, 2, 2))
+        self.merge = _double_convolution(2 * width, width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        merged: Tensor = self.merge(torch.cat([images, self.below(images)], 1))
+        return merged
+
+
+def _unet(size: Namespace) -> Task:
+    levels = _UNetLevel(size.width, size.depth)
+    model = nn.Sequential(_double_convolution(3, size.width), levels, nn.Conv2d(size.width, size.classes, 1))
+    return Task(model, _images(size), _labels(size, size.length, size.length))
+
+
+_OWN = {
+    "autoencoder": _autoencoder,
+    "generator": _generator,
+    "gru": lambda size: _language_task(_Recurrent(size, nn.GRU, size.classes), size),
+    "lenet": _lenet,
+    "lstm": lambda size: _language_task(_Recurrent(size, nn.LSTM, size.classes), size),
+    "mlp": _mlp,
+    "recommender": _recommender,
+    "signal": _signal,
+    "tagger": _tagger,
+    "transformer": _transformer,
+    "unet": _unet,
+    "words": _words,
+}
