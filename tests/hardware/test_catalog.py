@@ -6,6 +6,7 @@ from dryfit.hardware.resolve import resolve
 from dryfit.hardware.search import search
 
 DEVICES = (*catalog.gpus(), *catalog.cpus())
+NVIDIA = [gpu for gpu in catalog.gpus() if gpu.vendor == "nvidia"]
 
 
 def one(text):
@@ -34,23 +35,45 @@ def test_every_instance_is_named_by_its_id_and_has_a_dated_credited_price():
 
 
 def test_fp32_rates_follow_from_the_cores_and_the_clock():
-    for gpu in catalog.gpus():
-        lanes = 64 if gpu.capability <= (8, 0) else 128
+    for gpu in NVIDIA:
+        lanes = 64 if gpu.capability in {(6, 0), (7, 0), (7, 5), (8, 0)} else 128
         derived = 2 * lanes * gpu.multiprocessors * gpu.boost_ghz / 1000
         assert gpu.tflops["fp32"] == pytest.approx(derived, rel=0.02), gpu.id
 
 
 def test_tensor_rates_follow_from_the_cores_and_the_clock():
-    fp16_flops_per_cycle = {(7, 0): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
-    for gpu in catalog.gpus():
+    fp16_flops_per_cycle = {(7, 0): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+    for gpu in (each for each in NVIDIA if each.architecture != "pascal"):
         is_halved = "GeForce" in gpu.name or gpu.id in {"a10g", "l40"}
         per_cycle = fp16_flops_per_cycle.get(gpu.capability, 512 if is_halved else 1024)
         share = gpu.tflops["fp16"] / (per_cycle * gpu.multiprocessors * gpu.boost_ghz / 1000)
-        # The data sheets of these two rate tensor cores at a clock below the boost.
-        assert (0.86 if gpu.capability in {(9, 0), (10, 0)} else 0.98) < share < 1.02, gpu.id
+        # The data sheets of these generations rate tensor cores at a clock below the boost.
+        assert (0.86 if gpu.capability in {(9, 0), (10, 0), (10, 3)} else 0.98) < share < 1.02, gpu.id
         for dtype, ratio in {"tf32": 0.5, "bf16": 1, "fp8": 2}.items():
             if dtype in gpu.tflops:
                 assert gpu.tflops[dtype] == pytest.approx(ratio * gpu.tflops["fp16"], rel=0.03), gpu.id
+
+
+# Operations per clock and compute unit, from the microarchitecture pages of ROCm's docs.
+@pytest.mark.parametrize(
+    ("architecture", "per_cycle"),
+    [
+        ("cdna1", {"fp32": 128, "fp32_matrix": 256, "fp16": 1024, "bf16": 512}),
+        ("cdna2", {"fp32": 128, "fp32_matrix": 256, "fp16": 1024, "bf16": 1024}),
+        ("cdna3", {"fp32": 256, "fp32_matrix": 256, "tf32": 1024, "fp16": 2048, "bf16": 2048, "fp8": 4096}),
+    ],
+)
+def test_amd_rates_follow_from_the_compute_units_and_the_clock(architecture, per_cycle):
+    for gpu in search(["gpus", architecture])[0]:
+        derived = {key: count * gpu.multiprocessors * gpu.boost_ghz / 1000 for key, count in per_cycle.items()}
+        assert {key: rate for key, rate in gpu.tflops.items() if key != "fp64"} == pytest.approx(derived, rel=0.01)
+
+
+def test_an_mi250_is_one_die_and_no_hopper():
+    mi250, h100 = one("AMD Instinct MI250").gpu, one("h100").gpu
+    assert (mi250.devices_per_card, mi250.multiprocessors, round(mi250.memory_mib / 1024)) == (2, 104, 64)
+    assert mi250.capability == h100.capability == h100.cuda_capability
+    assert mi250.cuda_capability is None
 
 
 # From nvidia-smi in SpareCores/sc-inspector-data@804d3c7. Bus widths are TechPowerUp's, or XLA's (B200).
@@ -90,7 +113,8 @@ def test_every_instance_fits_in_two_sockets_of_its_cpu():
 
 
 def test_types_come_with_the_architectures_that_have_them():
-    for gpu in catalog.gpus():
+    for gpu in NVIDIA:
+        assert ("fp16" in gpu.tflops) == (gpu.capability >= (7, 0)), gpu.id
         assert ("bf16" in gpu.tflops) == ("tf32" in gpu.tflops) == (gpu.capability >= (8, 0)), gpu.id
         assert ("fp8" in gpu.tflops) == (gpu.capability >= (8, 9)), gpu.id
 
@@ -106,6 +130,9 @@ def test_tensor_rates_are_dense_with_fp32_accumulation(name, tflops):
         ("nvidia h100 80gb hbm3", "h100-sxm", 1, 1),
         ("A100-SXM4-40GB", "a100-sxm-40gb", 1, 1),
         ("RTX4090", "rtx-4090", 1, 1),
+        ("AMD MI300X", "mi300x", 1, 1),
+        ("8xmi300x", "8xmi300x", 1, 8),
+        ("TPU v6 lite", "tpu-v6e", 1, 1),
         ("4x4090", "4xrtx-4090", 1, 4),
         ("8 x H100", "8xh100-sxm", 1, 8),
         ("4x8xh100", "4x8xh100-sxm", 4, 8),

@@ -16,7 +16,7 @@ _DATA = Path(__file__).with_name("data")
 
 # Words that makers, drivers and /proc/cpuinfo put around a model's name.
 _DECORATION = re.compile(
-    r"\((r|tm)\)|@.*|\d+-core|\d+th gen|\b(nvidia|tesla|geforce|rtx|intel|amd|aws|cpu|processor)\b|^rtx"
+    r"\((r|tm)\)|@.*|\d+-core|\d+th gen|\b(nvidia|tesla|geforce|rtx|intel|amd|instinct|aws|cpu|processor)\b|^rtx"
 )
 
 

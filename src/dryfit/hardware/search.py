@@ -25,5 +25,7 @@ def search(words: Sequence[str]) -> tuple[tuple[Gpu, ...], tuple[Cpu, ...], tupl
 def _terms(entry: Gpu | Cpu | Machine) -> tuple[str, ...]:
     if isinstance(entry, Machine):
         device = entry.gpu or entry.cpu
-        return "instances", entry.id, *names_of(device), device.architecture
-    return "gpus" if isinstance(entry, Gpu) else "cpus", *names_of(entry), entry.architecture
+        return "instances", entry.id, *_terms(device)[1:]
+    if isinstance(entry, Gpu):
+        return "gpus", *names_of(entry), entry.architecture, entry.vendor
+    return "cpus", *names_of(entry), entry.architecture

@@ -14,23 +14,29 @@ Amount = Annotated[float, Meta(gt=0, le=1e7)]
 class Gpu(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     id: str
     name: str
-    """As nvidia-smi prints it."""
+    """As torch reports it, which on NVIDIA's cards is what nvidia-smi prints."""
     aliases: tuple[str, ...] = ()
     vendor: Literal["nvidia", "amd", "google"] = "nvidia"
     architecture: str
     capability: tuple[int, int]
+    """What torch reports to a script. An MI250's (9, 0) does not make it a Hopper: see ``cuda_capability``."""
     multiprocessors: Count
+    """Compute units on AMD's cards."""
     boost_ghz: Amount
     memory_mib: Count
     """What CUDA can address, which is less than the marketed size on cards with ECC."""
     memory_gb_per_second: Amount
     l2_mib: Amount
+    """The last-level cache, whatever its name."""
     host_link_gb_per_second: Amount
     """The peak of PCIe or NVLink-C2C, one way."""
     watts: Amount
     tflops: dict[str, Amount]
     """``fp64`` and ``fp32`` on plain cores; ``tf32``, ``fp16``, ``bf16`` and ``fp8`` on tensor cores with
-    fp32 accumulation. A type that the card has no units for is absent."""
+    fp32 accumulation. A type that the card has no units for is absent. ``fp32_matrix`` is for matrix cores
+    that take fp32 as it is."""
+    devices_per_card: Count = 1
+    """Above 1, a card shows torch several devices, and every figure here is for one of them."""
     rented_as: str | None = None
     """The id under which clouds rent this card, if not its own."""
     source: str
@@ -42,6 +48,11 @@ class Gpu(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     @property
     def memory_bytes(self) -> int:
         return self.memory_mib << 20
+
+    @property
+    def cuda_capability(self) -> tuple[int, int] | None:
+        """The capability where it tells NVIDIA's generations apart. Other makers' numbers do not compare."""
+        return self.capability if self.vendor == "nvidia" else None
 
 
 class Cpu(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

@@ -13,15 +13,16 @@ _LEAST_RAM_GIB_PER_GPU = 64
 _RAM_PER_GPU_MEMORY = 3
 _RAM_GIB_PER_CORE = 8
 _GRACE_RAM_GIB = 447  # 480 GB
+_GPUS_PER_GRACE = {"gh200": 1, "gh200-144gb": 1, "gb200": 2, "gb300": 2}
 
 
 def gpu_host(gpu: Gpu, count: int = 1) -> Machine:
-    """A host like those that clouds sell with a GPU. A GH200 brings its own."""
-    has_grace = gpu.id.startswith("gh200")
-    cpu = catalog.cpu_named("grace" if has_grace else _HOST_CPU)
+    """A host like those that clouds sell with a GPU. A superchip brings its own."""
+    sharing_grace = _GPUS_PER_GRACE.get(gpu.id)
+    cpu = catalog.cpu_named("grace" if sharing_grace else _HOST_CPU)
     assert cpu is not None
-    vcpus = count * (cpu.cores if has_grace else _VCPUS_PER_GPU)
-    ram_gib = count * (_GRACE_RAM_GIB if has_grace else _ram_gib_beside(gpu))
+    vcpus = count * (cpu.cores // sharing_grace if sharing_grace else _VCPUS_PER_GPU)
+    ram_gib = count * (_GRACE_RAM_GIB // sharing_grace if sharing_grace else _ram_gib_beside(gpu))
     price = _lowest_price(gpu, count)
     return Machine(
         id=gpu.id,
