@@ -32,7 +32,7 @@ def assemble(trace: Trace, spans: tuple[Span, ...], inputs: Sequence[ModelInput]
         )
         for index, allocation in enumerate(trace.allocations)
     )
-    return _without_leftovers(Graph(tuple(trace.calls), scopes, tuple(ops), buffers, spans, tuple(inputs)))
+    return _without_leftovers(Graph(tuple(trace.calls), scopes, tuple(ops), buffers, spans, tuple(inputs), trace.sites))
 
 
 def _without_leftovers(graph: Graph) -> Graph:
@@ -47,8 +47,13 @@ def _without_leftovers(graph: Graph) -> Graph:
     graph = replace(graph, model_inputs=tuple(inputs))
     if len(kept) == len(graph.buffers):
         return graph
-    ops = tuple(Op(op.call, op.scope, renumbered(op.inputs), renumbered(op.outputs)) for op in graph.ops)
-    return replace(graph, ops=ops, buffers=tuple(graph.buffers[index] for index in kept))
+    ops = tuple(Op(op.call, op.scope, renumbered(op.inputs), renumbered(op.outputs), op.node) for op in graph.ops)
+    optimizers = tuple(
+        replace(each, groups=tuple(tuple(numbers[old] for old in group if old in numbers) for group in each.groups))
+        for each in graph.sites.optimizers
+    )
+    buffers = tuple(graph.buffers[index] for index in kept)
+    return replace(graph, ops=ops, buffers=buffers, sites=replace(graph.sites, optimizers=optimizers))
 
 
 def _freed_at(allocation: Allocation, op_count: int) -> int:

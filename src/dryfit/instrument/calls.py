@@ -15,6 +15,8 @@ _NO_KERNEL = frozenset({
     "aten.new_empty", "aten.new_empty_strided", "aten.record_stream", "aten.resize_", "aten.set_",
     "aten.unsafe_split", "aten.unsafe_split_with_sizes",
 })  # fmt: skip
+# The number that all of autograd's AccumulateGrad nodes share.
+_ACCUMULATES = 2**64 - 1
 
 
 def operator_name(operator: OpOverload) -> str:
@@ -28,6 +30,15 @@ def operator_kind(operator: OpOverload) -> Literal["kernel", "pointwise", "reduc
     if "pointwise" in tags:
         return "pointwise"
     return "reduction" if "reduction" in tags else "kernel"
+
+
+def autograd_node() -> int:
+    """`Op.node` for the op that is running. Autograd has numbered its node by now, if it makes one."""
+    if torch.is_grad_enabled():
+        return torch._C._autograd._get_sequence_nr()
+    node = torch._C._current_autograd_node()
+    number: int = _ACCUMULATES if node is None else node._sequence_nr()
+    return 0 if number == _ACCUMULATES else -number - 1
 
 
 def operand(tensor: torch.Tensor, name: str = "", written: bool = False) -> Operand:

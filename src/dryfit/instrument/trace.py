@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dryfit.records.graph import BufferKind, Call, HostWork, Op, Scope
+from dryfit.records.graph import BufferKind, Call, HostWork, Op, Scope, Sites
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class Trace:
         self.ops: list[Op] = []
         self.allocations: list[Allocation] = []
         self.host_work: list[HostWork] = []
+        self.sites = Sites()
         self.live_bytes = 0
         self._freed: list[Allocation] = []
         self._call_ids: dict[Hashable, int] = {}

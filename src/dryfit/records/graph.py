@@ -12,12 +12,17 @@ from msgspec import Struct
 Role = Literal["setup", "forward", "backward", "recompute", "optimizer", "evaluation", "other"]
 BufferKind = Literal["weight", "gradient", "optimizer", "activation", "input", "temporary"]
 Activity = Literal["step", "evaluation", "once"]
+Framework = Literal["trainer", "lightning", "accelerate"]
 
 # Calls that are not ATen operators.
 TO_DEVICE = "dryfit.to_device"
+"""Its attributes are ``non_blocking``, those of `TO_HOST`, and ``pinned`` if the script pinned the source by hand."""
 TO_HOST = "dryfit.to_host"
+"""Its attributes give the script's ``site``, the method that it came ``via``, and any ``library`` that called that."""
 SYNCHRONIZE = "dryfit.synchronize"
 FUSED = "dryfit.fused"
+AS_FLOAT = "dryfit.as_float"
+"""``.float()`` of a float32 tensor. It does nothing now, but would under autocast."""
 
 
 class Operand(Struct, frozen=True, array_like=True, gc=False):
@@ -82,6 +87,8 @@ class Op(Struct, frozen=True, array_like=True, gc=False):
     inputs: tuple[int, ...]
     """The buffer of each of the call's inputs, or -1 for a tensor in ordinary host memory."""
     outputs: tuple[int, ...]
+    node: int = 0
+    """Ties backward ops to forward ones: the first op of a run with ``n`` made the autograd node that runs ``-n``."""
 
 
 class Buffer(Struct, frozen=True, array_like=True, gc=False):
@@ -130,6 +137,31 @@ class ModelInput(Struct, frozen=True, omit_defaults=True):
     sequence_axis: int | None = None
 
 
+class OptimizerSite(Struct, frozen=True, omit_defaults=True):
+    name: str
+    """Its class, with the module unless it is torch's own: ``AdamW``, ``timm.optim.lamb.Lamb``."""
+    location: str
+    """Where it was made."""
+    groups: tuple[tuple[int, ...], ...] = ()
+    """The buffers of the weights in each parameter group."""
+    options: tuple[str, ...] = ()
+    """Which of ``foreach``, ``fused`` and ``differentiable`` the script switched on."""
+
+
+class Sites(Struct, frozen=True, omit_defaults=True):
+    """Where a user would edit the script. Each is a ``file:line`` of their own code, or empty."""
+
+    framework: Framework | None = None
+    """What runs the loop: the Hugging Face Trainer, Lightning, a loop with Accelerate, or the script alone."""
+    settings: str = ""
+    """Where its ``TrainingArguments``, ``Trainer`` or ``Accelerator`` is made."""
+    model: str = ""
+    """The first call of a model in training, or the first of all if there is none."""
+    model_class: str = ""
+    backward: str = ""
+    optimizers: tuple[OptimizerSite, ...] = ()
+
+
 class Graph(Struct, frozen=True):
     calls: tuple[Call, ...]
     scopes: tuple[Scope, ...]
@@ -137,3 +169,4 @@ class Graph(Struct, frozen=True):
     buffers: tuple[Buffer, ...]
     spans: tuple[Span, ...]
     model_inputs: tuple[ModelInput, ...] = ()
+    sites: Sites = Sites()

@@ -79,6 +79,9 @@ def _buffer_flaws(graph: Graph) -> Iterator[str]:
     for model_input in graph.model_inputs:
         if not -1 <= model_input.buffer < len(graph.buffers):
             yield f"a model input names buffer {model_input.buffer} of {len(graph.buffers)}"
+    for optimizer in graph.sites.optimizers:
+        if not all(0 <= weight < len(graph.buffers) for group in optimizer.groups for weight in group):
+            yield f"an optimizer names a buffer beyond the {len(graph.buffers)} that there are"
 
 
 def _span_flaws(graph: Graph) -> Iterator[str]:

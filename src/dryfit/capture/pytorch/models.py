@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
 from dryfit.capture.guesses import Guesses
 from dryfit.capture.pytorch import batches
 from dryfit.capture.pytorch.blocks import block_of, is_meta, thread
+from dryfit.capture.pytorch.sites import SiteFinder
 from dryfit.instrument.tally import Pass, Tally
 from dryfit.instrument.trace import Trace
-from dryfit.records.graph import BufferKind, ModelInput
+from dryfit.records.graph import BufferKind, ModelInput, OptimizerSite
 from dryfit.script.patching import wrap
 from dryfit.script.sources import user_location
 
@@ -26,6 +28,8 @@ class Models:
         self._trace, self._tally, self._guesses = trace, tally, guesses
         self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._updated: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._made_at: dict[int, str] = {}
+        self._sites = SiteFinder(trace)
         self.parameters = 0
         self.trainable_parameters = 0
         self.first_location = ""
@@ -33,11 +37,13 @@ class Models:
         self.on_work: list[Callable[[], None]] = []
 
     def install(self) -> None:
-        def note_optimizer(initialise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            initialise(*args, **kwargs)
+        def note_optimizer(initialise: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialise(optimizer, *args, **kwargs)
+            self._made_at[id(optimizer)] = user_location()
             self._tally.has_optimizer = True
 
         wrap(Optimizer, "__init__", note_optimizer)
+        self._sites.install()
 
     def alive(self) -> list[nn.Module]:
         return list(self._models.values())
@@ -59,12 +65,14 @@ class Models:
         self._tally.transfers += sum(not is_meta(tensor) for tensor in given)
         main_first = sorted(given, key=lambda tensor: tensor is not kwargs.get("input_ids"))
         inputs = tuple(map(_model_input, main_first))
+        self._sites.note_pass(model, torch.is_grad_enabled())
         self._note_work()
         self._tally.passes.append(Pass(id(model), inputs, size, torch.is_grad_enabled()))
 
     def after_backward(self) -> None:
         self._label((weight.grad for weight in self._live_weights() if weight.is_leaf), "gradient")
         self._tally.backwards += 1
+        self._sites.note_backward()
         self._note_work()
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -75,6 +83,8 @@ class Models:
                 self._guesses.add("L-BFGS converges at once here; a real step may run the model `max_eval` times")
             self._count()
             self._label(batches.tensors(list(optimizer.state.values())), "optimizer")
+            sites, site = self._trace.sites, _optimizer_site(optimizer, self._made_at.get(id(optimizer), ""))
+            self._trace.sites = replace(sites, optimizers=(*sites.optimizers, site))
         self._tally.updates.append(id(optimizer))
         self._note_work()
 
@@ -105,6 +115,16 @@ class Models:
         for tensor in tensors:
             if tensor is not None and not nn.parameter.is_lazy(tensor) and (block := block_of(tensor)):
                 self._trace.allocations[block.buffer].kind = kind
+
+
+def _optimizer_site(optimizer: Optimizer, location: str) -> OptimizerSite:
+    kind, groups = type(optimizer), optimizer.param_groups
+    return OptimizerSite(
+        kind.__name__ if kind.__module__.startswith("torch.optim") else f"{kind.__module__}.{kind.__name__}",
+        location,
+        tuple(tuple(block.buffer for block in map(block_of, group["params"]) if block) for group in groups),
+        tuple(option for option in ("foreach", "fused", "differentiable") if any(each.get(option) for each in groups)),
+    )
 
 
 def _model_input(tensor: torch.Tensor) -> ModelInput:

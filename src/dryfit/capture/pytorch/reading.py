@@ -9,8 +9,9 @@ import torch
 
 from dryfit.capture.pytorch import checkpoints
 from dryfit.capture.pytorch.blocks import backstage, block_of, storage_of, thread
-from dryfit.capture.pytorch.transfers import Transfers
+from dryfit.capture.pytorch.transfers import Transfers, mark_pinned
 from dryfit.instrument.host_clock import HostClock
+from dryfit.script.patching import wrap
 
 Tensor = torch.Tensor
 
@@ -32,7 +33,7 @@ def install(transfers: Transfers, clock: HostClock) -> None:
             if name in ("numpy", "__array__") and not kwargs.get("force"):
                 _refuse_as_torch_would(self)
             started = time.thread_time()
-            values = transfers.read(self)
+            values = transfers.read(self, name)
             with backstage():
                 result = method(values.clone(), *args, **kwargs)
             clock.discount(time.thread_time() - started)
@@ -40,8 +41,20 @@ def install(transfers: Transfers, clock: HostClock) -> None:
 
         return read
 
+    def as_float(convert: Callable[..., Tensor], tensor: Tensor, **options: Any) -> Tensor:
+        result = convert(tensor, **options)
+        if result is tensor and not thread.truthful and (block := block_of(tensor)):
+            transfers.note_float(tensor, block)
+        return result
+
+    def pin(pinned: Callable[..., Tensor], tensor: Tensor, *args: Any, **options: Any) -> Tensor:
+        mark_pinned(tensor)
+        return pinned(tensor, *args, **options)
+
     for name in _READERS:
         setattr(Tensor, name, reader(name))
+    wrap(Tensor, "float", as_float)
+    wrap(Tensor, "pin_memory", pin)
     _for_stand_ins("data_ptr", _address)
     _for_stand_ins("__deepcopy__", _deep_copy)
     _for_stand_ins("_reduce_ex_internal", checkpoints.reduce)

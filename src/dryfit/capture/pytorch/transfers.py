@@ -19,12 +19,13 @@ from dryfit.capture.pytorch.blocks import (
     storage_of,
     thread,
 )
+from dryfit.capture.pytorch.sites import who_asked
 from dryfit.capture.pytorch.values import MOST_KNOWN_ELEMENTS, real_or_guessed, remember, values_in
 from dryfit.instrument.calls import operand
 from dryfit.instrument.scopes import Scopes
 from dryfit.instrument.tally import Tally
 from dryfit.instrument.trace import Trace
-from dryfit.records.graph import SYNCHRONIZE, TO_DEVICE, TO_HOST, Call, Op
+from dryfit.records.graph import AS_FLOAT, SYNCHRONIZE, TO_DEVICE, TO_HOST, Call, Op
 
 
 class Transfers:
@@ -36,10 +37,10 @@ class Transfers:
     def move(self, source: torch.Tensor, options: dict[str, Any], last_place: Place) -> Any:
         """`_to_copy` from one place to another. NotImplemented if it stays where it is."""
         origin, device = block_of(source), options.get("device")
-        place = thread.requested_place
+        place, non_blocking = thread.requested_place, bool(options.get("non_blocking"))
         if place is None and device is not None and device.type == "cpu":
             with backstage():
-                return self.read(source).to(options.get("dtype") or source.dtype, copy=True)
+                return self.read(source, "cpu", non_blocking).to(options.get("dtype") or source.dtype, copy=True)
         if place is None and device is not None and (device.type == "cuda" or origin is None):
             place = Place.GPU if device.type == "cuda" else last_place
         if place is None or (origin is not None and origin.place is place):
@@ -49,7 +50,7 @@ class Transfers:
             block = attach_block(moved, self._trace, place)
             self._carry_values(source, block, moved)
         name = TO_DEVICE if place is Place.GPU or origin is None else TO_HOST
-        self._record(name, moved, origin, block, bool(options.get("non_blocking")))
+        self._record(name, moved, origin, block, non_blocking, "to" if name == TO_DEVICE else "cpu", _is_pinned(source))
         return moved
 
     def copy(self, target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
@@ -63,7 +64,7 @@ class Transfers:
             if block.values is not None:
                 values_in(block, target).copy_(source)
         if source.dim():
-            self._record(TO_DEVICE, target, None, block, non_blocking)
+            self._record(TO_DEVICE, target, None, block, non_blocking, "copy_", _is_pinned(source))
         return target
 
     def twin(self, real: torch.Tensor, place: Place) -> torch.Tensor:
@@ -81,19 +82,24 @@ class Transfers:
             self._keeps_twin_alive[real] = twin
             return twin.as_strided(real.shape, real.stride()) if dense else twin
 
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+    def read(self, tensor: torch.Tensor, via: str = "", non_blocking: bool = False) -> torch.Tensor:
         """The tensor's values on the host, made up if need be. The result may share the block's memory."""
         with backstage():
             values, guessed = real_or_guessed(tensor)
             if guessed:
                 shown = f"is {values.item()}" if values.numel() == 1 else "holds made-up values"
                 self._guesses.add_value(f"a tensor that depends on the weights {shown}")
-        self._record(TO_HOST, tensor, block_of(tensor), None, non_blocking=False)
+        self._record(TO_HOST, tensor, block_of(tensor), None, non_blocking, via)
         return values
 
     def synchronize(self) -> None:
-        call = self._trace.call_id(Call(SYNCHRONIZE, syncs=True))
+        call = self._trace.call_id(Call(SYNCHRONIZE, attributes=who_asked("synchronize"), syncs=True))
         self._trace.ops.append(Op(call, self._scopes.current(on_host=False), (), ()))
+
+    def note_float(self, tensor: torch.Tensor, block: Block) -> None:
+        call = Call(AS_FLOAT, (operand(tensor, "self"),), (operand(tensor),), kind="view")
+        scope = self._scopes.current(on_host=block.place is Place.HOST)
+        self._trace.ops.append(Op(self._trace.call_id(call), scope, (block.buffer,), (block.buffer,)))
 
     @staticmethod
     def _carry_values(source: torch.Tensor, block: Block, moved: torch.Tensor) -> None:
@@ -103,14 +109,24 @@ class Transfers:
             remember(block, moved, *real_or_guessed(source))
 
     def _record(
-        self, name: str, tensor: torch.Tensor, source: Block | None, target: Block | None, non_blocking: bool
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        source: Block | None,
+        target: Block | None,
+        non_blocking: bool,
+        via: str = "",
+        pinned: bool = False,
     ) -> None:
+        attributes: dict[str, Any] = {"non_blocking": non_blocking, **who_asked(via)}
+        if pinned:
+            attributes["pinned"] = True
         # A blocking copy in either direction synchronises the stream (aten/src/ATen/native/cuda/Copy.cu).
         call = Call(
             name,
             inputs=(operand(tensor, "self"),),
             outputs=(operand(tensor),) if target else (),
-            attributes={"non_blocking": non_blocking},
+            attributes=attributes,
             syncs=not non_blocking,
         )
         on_host = all(block is None or block.place is Place.HOST for block in (source, target))
@@ -118,6 +134,14 @@ class Transfers:
         self._trace.ops.append(Op(self._trace.call_id(call), self._scopes.current(on_host), inputs, outputs))
         if target and not source and tensor.dim():
             self._tally.transfers += 1
+
+
+def mark_pinned(tensor: torch.Tensor) -> None:
+    storage_of(tensor).__dict__["pinned"] = True
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and "pinned" in storage_of(tensor).__dict__
 
 
 def _meta_like(
