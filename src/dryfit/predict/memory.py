@@ -58,8 +58,12 @@ class _Lifetimes(NamedTuple):
 
 
 def peaks(capture: Capture, machine: Machine, workers: int | None) -> Peaks:
-    each = (_phase_peaks(phase, capture.process_bytes, machine, workers) for phase in capture.phases)
-    return Peaks(*map(max, zip(*each, strict=True)))
+    each = [_phase_peaks(phase, capture.process_bytes, machine, workers) for phase in capture.phases]
+    return max(each, key=lambda peak: peak.allocated_bytes)._replace(
+        reserved_bytes=max(peak.reserved_bytes for peak in each),
+        needed_bytes=max(peak.needed_bytes for peak in each),
+        host_bytes=max(peak.host_bytes for peak in each),
+    )
 
 
 def _phase_peaks(phase: GraphPhase, process_bytes: int, machine: Machine, workers: int | None) -> Peaks:
