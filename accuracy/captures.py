@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def stored_at(job: str, arguments: Sequence[str]) -> Path:
     return _folder() / f"{job}-{_digest(words.encode())}.workload"
 
 
-_load = cache(load_workload)
+_load = lru_cache(8)(load_workload)
 
 
 @cache

@@ -41,10 +41,10 @@ class StepCase(NamedTuple):
     seconds: float
     row: Row
 
-    @property
-    def parameters(self) -> float | None:
-        """By which a model that timm has changed since is told."""
-        return 1e6 * float(self.row["params_m"]) if self.row.get("params_m") else None
+    def is_same_model(self, parameters: int) -> bool:
+        """False if timm has changed the model since it was timed."""
+        published = self.row.get("params_m")
+        return not published or abs(parameters / 1e6 - float(published)) < 0.011
 
 
 def step_cases(folder: Path, side: Side) -> list[StepCase]:
@@ -116,7 +116,9 @@ def sampled(table: list[Row]) -> Iterator[Row]:
 
 def _lambda(folder: Path, side: Side) -> Iterator[StepCase]:
     for row in rows(folder, "lambda_resnet50", side):
-        yield _image("lambda_resnet50", row, "resnet50", "train")
+        # A laptop's GPU has no one power limit.
+        if "Laptop" not in row["gpu"]:
+            yield _image("lambda_resnet50", row, "resnet50", "train")
 
 
 def _nvidia(folder: Path, side: Side) -> Iterator[StepCase]:

@@ -1,6 +1,7 @@
 """Read one side of a published table."""
 
 import csv
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -36,6 +37,10 @@ def rows(folder: Path, table: str, side: Side) -> list[Row]:
 
 def machine_of(row: Row) -> Machine:
     """The row's device, in a typical host."""
-    name = device_of(row)
+    return _machine_named(device_of(row))
+
+
+@cache
+def _machine_named(name: str) -> Machine:
     (machine,) = resolve(_DEVICES.get(name, name))
     return machine

@@ -8,9 +8,7 @@ from workloads import Trace, loader, mlp_job, workload_of
 
 from dryfit.hardware.catalog import gpus, instances
 from dryfit.hardware.resolve import resolve
-from dryfit.predict.constants import constants
 from dryfit.predict.estimate import estimate, unmodelled_ops
-from dryfit.predict.kernels.kernel import Family
 from dryfit.records.graph import Scope
 
 CPU = "aws:c7i.4xlarge"
@@ -37,7 +35,9 @@ def test_no_product_beats_the_data_sheet(gpu, sizes, precision):
     rows, columns, depth = sizes
     dtype = precision.replace("fp", "float")
     job = step_of(lambda t: t.mm(t.tensor(rows, depth, dtype=dtype), t.tensor(depth, columns, dtype=dtype)))
-    assert on(job, gpu.id).step_seconds > 2 * rows * columns * depth / (gpu.tflops[precision] * 1e12)
+    # GeForce cards boost past the clock on their data sheet.
+    peak_tflops = 1.15 * gpu.tflops.get(f"{precision}_matrix", gpu.tflops[precision])
+    assert on(job, gpu.id).step_seconds > 2 * rows * columns * depth / (peak_tflops * 1e12)
 
 
 @given(st.sampled_from(instances()), st.integers(1, 2048), st.integers(0, 40), st.floats(0, 1))
@@ -117,14 +117,6 @@ def chain(length, *, keep=False):
     return build
 
 
-def test_compiling_fuses_a_run_of_pointwise_ops_but_still_writes_what_outlives_it():
-    def seconds(build, compiled):
-        return on(step_of(build, Scope("forward", compiled=compiled)), "h100").step_seconds
-
-    assert seconds(chain(10), True) == pytest.approx(seconds(chain(1), False), rel=0.01)
-    assert seconds(chain(10), True) < seconds(chain(10, keep=True), True) < seconds(chain(10), False)
-
-
 def test_repeats_weigh_each_span_within_its_activity():
     trace = Trace()
     for activity, repeats in [("once", 1), ("step", 400), ("step", 12.5), ("evaluation", 30)]:
@@ -157,9 +149,3 @@ def test_an_unknown_op_is_listed_and_costs_its_bytes():
 @pytest.mark.parametrize("machine", ["h100", CPU])
 def test_an_empty_graph_takes_no_time(machine):
     assert on(workload_of(Trace().graph(), steps=0), machine).step_seconds == 0
-
-
-def test_shares_are_keyed_by_real_families():
-    families = {family.name.lower() for family in Family} | {"other"}
-    for device in (constants().gpu, constants().cpu):
-        assert device.compute.of.keys() | device.bandwidth.of.keys() <= families

@@ -164,11 +164,11 @@ def test_fused_adam_reads_four_lists_and_writes_three_in_few_launches():
 
 def test_an_odd_vocabulary_is_unaligned_but_an_odd_batch_is_not():
     def aligned(rows, columns):
-        return table_of(lambda: meta(64, rows).T @ meta(64, columns)).aligned.all()
+        return table_of(lambda: meta(64, rows).T @ meta(64, columns)).alignment_bytes.min() == 16
 
     assert not aligned(64, 50_257)
     assert aligned(64, 50_304)
-    assert table_of(lambda: meta(197, 64).T @ meta(197, 64)).aligned.all()
+    assert table_of(lambda: meta(197, 64).T @ meta(197, 64)).alignment_bytes.min() == 16
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,15 @@ import numpy as np
 
 from dryfit.hardware.calibration import Calibration
 from dryfit.hardware.specs import Cpu, Gpu, Machine
-from dryfit.predict.constants import constants
 from dryfit.predict.cpu import cpu_call_costs
 from dryfit.predict.dispatch import dispatch_seconds
-from dryfit.predict.driver import driver_seconds
-from dryfit.predict.gpu import gpu_costs, link_bytes_per_second
+from dryfit.predict.gpu.costs import gpu_costs, link_bytes_per_second
+from dryfit.predict.gpu.driver import driver_seconds
+from dryfit.predict.gpu.model import GpuModel, gpu_model
 from dryfit.predict.kernels.kernel import Family
 from dryfit.predict.memo import by_identity
 from dryfit.predict.schedule import Schedule, schedule_of
-from dryfit.predict.table import Floats, KernelCosts, kernel_table
+from dryfit.predict.table import Floats, KernelCosts, Mask, kernel_table
 from dryfit.predict.timeline import Timeline
 from dryfit.records.graph import TO_DEVICE, Activity, Graph
 from dryfit.records.workload import GraphPhase
@@ -29,15 +29,16 @@ class Execution(NamedTuple):
     link_seconds: float
 
 
-def execute(phase: GraphPhase, activity: Activity, machine: Machine) -> Execution:
+def execute(phase: GraphPhase, activity: Activity, machine: Machine, model: GpuModel | None = None) -> Execution:
+    """``model`` replaces the constants that dryfit ships."""
     if machine.gpu is None:
         return _on_cpu(phase.graph, activity, machine.cpu, machine.cores, machine.calibration)
     # Machines that differ only in their cores share a result, unless some ops run on those cores.
     cores = machine.cores if schedule_of(phase.graph, activity).uses_host_kernels else 0
-    return _on_gpu(phase, activity, machine.gpu, machine.cpu, cores, machine.calibration)
+    return _on_gpu(phase, activity, machine.gpu, machine.cpu, cores, machine.calibration, model or gpu_model())
 
 
-@by_identity(48)
+@by_identity(256)
 def sent_bytes(graph: Graph, activity: Activity) -> float:
     """What goes to the device over all repeats. A script that moves nothing would have to move its inputs."""
     if _moves_data(graph):
@@ -49,12 +50,12 @@ def sent_bytes(graph: Graph, activity: Activity) -> float:
     return sum(s.repeats * b.size_bytes for s in spans for b in inputs if s.start <= b.allocated_at < s.stop)
 
 
-@by_identity(16)
+@by_identity(64)
 def _moves_data(graph: Graph) -> bool:
     return any(call.name == TO_DEVICE for call in graph.calls)
 
 
-@by_identity(1024)
+@by_identity(2048)
 def _on_cpu(graph: Graph, activity: Activity, cpu: Cpu, cores: float, calibration: Calibration | None) -> Execution:
     schedule, costs = schedule_of(graph, activity), cpu_call_costs(graph, cpu, cores, calibration)
     host = dispatch_seconds(graph, activity, cpu, calibration) + _op_seconds(schedule, costs)
@@ -63,18 +64,26 @@ def _on_cpu(graph: Graph, activity: Activity, cpu: Cpu, cores: float, calibratio
     return Execution(timeline, float(weights @ costs.compute), float(weights @ costs.memory), 0.0)
 
 
-@by_identity(1024)
+@by_identity(2048)
 def _on_gpu(
-    phase: GraphPhase, activity: Activity, gpu: Gpu, cpu: Cpu, cores: float, calibration: Calibration | None
+    phase: GraphPhase,
+    activity: Activity,
+    gpu: Gpu,
+    cpu: Cpu,
+    cores: float,
+    calibration: Calibration | None,
+    model: GpuModel,
 ) -> Execution:
     graph, schedule = phase.graph, schedule_of(phase.graph, activity)
-    costs, link = _gpu_calls(phase, gpu)
-    host = dispatch_seconds(graph, activity, cpu, calibration) + driver_seconds(graph, activity) / cpu.scalar_speed
+    costs, link = _gpu_calls(phase, gpu, calibration, model)
+    driver = driver_seconds(graph, activity, model.driver) / cpu.scalar_speed
+    host = (dispatch_seconds(graph, activity, cpu, calibration) + driver) * ~schedule.replayed
     device = _op_seconds(schedule, costs._replace(launch=costs.launch + link))
     if schedule.uses_host_kernels:
         host += _op_seconds(schedule, cpu_call_costs(graph, cpu, cores, calibration)) * schedule.on_host
         device *= ~schedule.on_host | (schedule.per_op(link) > 0)
-    unrecorded = 0.0 if _moves_data(graph) else sent_bytes(graph, activity) / _link_rate(phase, gpu)
+    batch_rate = link_bytes_per_second(gpu, model, pinned=_pins_batches(phase))
+    unrecorded = 0.0 if _moves_data(graph) else sent_bytes(graph, activity) / batch_rate
     if unrecorded:
         device[0] += unrecorded / schedule.repeats[0]
     weights = schedule.device_call_weights
@@ -90,24 +99,34 @@ def _op_seconds(schedule: Schedule, costs: KernelCosts) -> Floats:
     return schedule.per_op(costs.launch + costs.compute + costs.memory)
 
 
-@by_identity(256)
-def _gpu_calls(phase: GraphPhase, gpu: Gpu) -> tuple[KernelCosts, Floats]:
+@by_identity(2048)
+def _gpu_calls(
+    phase: GraphPhase, gpu: Gpu, calibration: Calibration | None, model: GpuModel
+) -> tuple[KernelCosts, Floats]:
     """Each call's costs on the GPU, and its seconds on the host link."""
     table = kernel_table(phase.graph)
     costs = gpu_costs(
-        table, gpu, constants().gpu, tf32_matmul=phase.tf32_matmul, tf32_convolution=phase.tf32_convolution
+        table,
+        gpu,
+        model,
+        tf32_matmul=phase.tf32_matmul,
+        tf32_convolution=phase.tf32_convolution,
+        measured=calibration.gpu if calibration else None,
     )
-    link = table.moved_bytes * table.among(Family.TRANSFER) / _link_rate(phase, gpu)
-    return KernelCosts(*map(table.per_call, costs)), table.per_call(link)
+    pinned, pageable = (link_bytes_per_second(gpu, model, pinned=pinned) for pinned in (True, False))
+    rate = np.where(_pinned_calls(phase.graph) | _pins_batches(phase), pinned, pageable)
+    link = table.per_call(table.moved_bytes * table.among(Family.TRANSFER)) / rate
+    return KernelCosts(*map(table.per_call, costs)), link
 
 
-def _link_rate(phase: GraphPhase, gpu: Gpu) -> float:
-    return link_bytes_per_second(gpu, constants().gpu, pinned=_pins_batches(phase))
+@by_identity(64)
+def _pinned_calls(graph: Graph) -> Mask:
+    return np.array([bool(call.attributes.get("pinned")) for call in graph.calls], np.bool_)
 
 
-@by_identity(16)
+@by_identity(64)
 def _pins_batches(phase: GraphPhase) -> bool:
-    """A graph does not say which tensors are pinned, but hand-made batches are sent non-blocking because they are."""
+    """Not every way of pinning is recorded, but hand-made batches are sent non-blocking because they are pinned."""
     if phase.loaders:
         return any(loader.pin_memory for loader in phase.loaders)
     return any(call.name == TO_DEVICE and call.attributes.get("non_blocking") for call in phase.graph.calls)

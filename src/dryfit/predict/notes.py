@@ -2,7 +2,7 @@
 
 from dryfit.hardware.specs import Machine
 from dryfit.predict.constants import constants
-from dryfit.predict.gpu import FIRST_WITH_FLASH
+from dryfit.predict.gpu.attention import has_flash
 from dryfit.predict.kernels.kernel import PRODUCTS, Family
 from dryfit.predict.memo import by_identity
 from dryfit.predict.table import PRECISIONS, kernel_table
@@ -22,7 +22,7 @@ def _notes(graph: Graph, machine: Machine) -> list[str]:
     device = gpu.name if gpu else machine.cpu.name
     missing = [name for name in narrow_types if name not in units]
     notes = [f"{device} has no {name} units, so those products {_fate(name, machine)}" for name in missing]
-    if gpu and uses_flash and gpu.capability < FIRST_WITH_FLASH:
+    if gpu and uses_flash and not has_flash(gpu):
         notes.append(f"{device} has no flash attention, so it is costed as memory-efficient attention")
     return notes
 
@@ -34,7 +34,7 @@ def _fate(precision: str, machine: Machine) -> str:
     return f"are costed at the {rate} rate; they may run slower or fail"
 
 
-@by_identity(16)
+@by_identity(64)
 def _demands(graph: Graph) -> tuple[list[str], bool]:
     table = kernel_table(graph)
     used = {PRECISIONS[index] for index in table.precision[table.among(*PRODUCTS)].tolist()}

@@ -55,7 +55,7 @@ class Schedule:
         return np.bincount(self.call, per_op, self.calls + 1)[:-1].astype(np.float64)
 
 
-@by_identity(48)
+@by_identity(256)
 def schedule_of(graph: Graph, activity: Activity) -> Schedule:
     spans = [span for span in graph.spans if span.activity == activity and span.repeats > 0]
     # A blank op closes each span, so that host work after a span's last op has something to come before.

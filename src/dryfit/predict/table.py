@@ -1,13 +1,14 @@
 """The kernels of a graph's distinct calls, as arrays, so that a device costs them all at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dryfit.predict.kernels.kernel import Family, Kernel
+from dryfit.predict.kernels.routine import Routine
 from dryfit.predict.kernels.rules import kernels_by_bytes, modelled_kernels
 from dryfit.predict.memo import by_identity
 from dryfit.records.graph import Call, Graph
@@ -17,10 +18,23 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 PRECISIONS = ("fp32", "fp64", "fp16", "bf16", "fp8")
+ELEMENT_BYTES = (4, 8, 2, 2, 1)
 _PRECISION_OF = {"float64": "fp64", "complex128": "fp64", "float16": "fp16", "bfloat16": "bf16"}
 # DEFAULT_MMAP_THRESHOLD_MAX: glibc maps larger blocks afresh every time.
 _MMAP_THRESHOLD_BYTES = 32 << 20
-_COLUMNS = 14
+_COLUMNS, _LABELS = 20, 5
+_USUAL_ROUTINES = {
+    Family.ELEMENTWISE: Routine.VECTORISED,
+    Family.STRIDED: Routine.TRANSPOSING,
+    Family.DROPOUT: Routine.RANDOM,
+    Family.RANDOM: Routine.RANDOM,
+    Family.REDUCTION: Routine.ROW_REDUCTION,
+    Family.BATCH_NORM: Routine.BATCH_NORM,
+    Family.INDEXING: Routine.GATHER,
+    Family.WINDOW: Routine.WINDOW,
+    Family.NUMERICAL: Routine.NUMERICAL,
+    Family.DEPTHWISE: Routine.TORCH_DEPTHWISE,
+}
 
 
 def _precision_index(dtype: str) -> int:
@@ -53,7 +67,8 @@ class KernelTable:
     family: Indices
     precision: Indices
     """Into ``PRECISIONS``."""
-    aligned: Mask
+    routine: Indices
+    gradient: Indices
     moved_bytes: Floats
     flops: Floats
     launches: Floats
@@ -63,20 +78,37 @@ class KernelTable:
     batch: Floats
     relayout_bytes: Floats
     workspace_bytes: Floats
+    alignment_bytes: Floats
+    elements: Floats
+    blocks: Floats
+    cold_bytes: Floats
+    padding: Floats
     fresh_bytes: Floats
     """On a call's first kernel: its new outputs that are too large for malloc to recycle."""
+
+    _masks: dict[tuple[Family, ...], Mask] = field(default_factory=dict, init=False)
+    _parts: dict[tuple[Family, ...], "KernelTable"] = field(default_factory=dict, init=False)
 
     def per_call(self, amounts: Floats | Mask) -> Floats:
         return np.bincount(self.call, amounts, self.calls).astype(np.float64)
 
     def among(self, *families: Family) -> Mask:
-        return np.array([family in families for family in Family])[self.family]
+        """Shared between callers, so not to be changed."""
+        if families not in self._masks:
+            self._masks[families] = np.array([family in families for family in Family])[self.family]
+        return self._masks[families]
+
+    def only(self, *families: Family) -> "KernelTable":
+        if families not in self._parts:
+            columns = (getattr(self, each.name)[self.among(*families)] for each in fields(self)[2 : 2 + _COLUMNS])
+            self._parts[families] = KernelTable(self.calls, self.unmodelled, *columns)
+        return self._parts[families]
 
     def has_precision(self, precision: str) -> Mask:
         return np.equal(self.precision, PRECISIONS.index(precision))
 
 
-@by_identity(16)
+@by_identity(64)
 def kernel_table(graph: Graph) -> KernelTable:
     return tabulate(graph.calls)
 
@@ -90,14 +122,17 @@ def tabulate(calls: Sequence[Call]) -> KernelTable:
         for position, kernel in enumerate(kernels_by_bytes(call) if kernels is None else kernels)
     ]
     columns = np.array(rows, np.float64).reshape(-1, _COLUMNS).T.copy()
-    call, family, precision, aligned = columns[:4].astype(np.intp)
-    return KernelTable(len(calls), tuple(sorted(unmodelled)), call, family, precision, aligned > 0, *columns[4:])
+    return KernelTable(len(calls), tuple(sorted(unmodelled)), *columns[:_LABELS].astype(np.intp), *columns[_LABELS:])
 
 
 def _row(call: int, kernel: Kernel, fresh_bytes: int) -> tuple[float, ...]:
-    labels = call, kernel.family, _precision_index(kernel.dtype), kernel.aligned
+    precision = _precision_index(kernel.dtype)
+    routine = _USUAL_ROUTINES.get(kernel.family, Routine.PRODUCT) if kernel.routine is None else kernel.routine
+    elements = kernel.elements or kernel.moved_bytes / ELEMENT_BYTES[precision] / 2
+    labels = call, kernel.family, precision, routine, kernel.gradient
     work = kernel.moved_bytes, kernel.flops, kernel.launches, *kernel.product
-    return *labels, *work, kernel.relayout_bytes, kernel.workspace_bytes, fresh_bytes
+    layout = kernel.relayout_bytes, kernel.workspace_bytes, kernel.alignment_bytes
+    return *labels, *work, *layout, elements, kernel.blocks, kernel.cold_bytes, kernel.padding, fresh_bytes
 
 
 def _fresh_bytes(call: Call) -> int:

@@ -2,7 +2,7 @@
 
 import math
 
-from dryfit.predict.kernels.kernel import Family, Kernel, Product, Rule, argument, aten, multiply, total_bytes
+from dryfit.predict.kernels.kernel import Family, Gradient, Kernel, Product, Rule, argument, aten, multiply, total_bytes
 from dryfit.records.graph import Call, Operand
 
 # The backward pass recomputes the scores and then makes four products, where the forward pass makes two.
@@ -18,6 +18,8 @@ def _attention(family: Family) -> Rule:
         keys = _keys_per_query(queries, key.shape[-2], bool(call.attributes.get("is_causal")))
         product = Product(queries, keys, width + value.shape[-1], math.prod(heads))
         kernel = Kernel(family, query.dtype, total_bytes(call.inputs + call.outputs), product.flops, 1, product)
+        if 2 * queries < key.shape[-2]:
+            kernel = kernel._replace(cold_bytes=total_bytes((key, value)))
         return _backward(kernel, query) if call.name.endswith("_backward") else [kernel]
 
     return rule
@@ -36,7 +38,9 @@ def _backward(kernel: Kernel, query: Operand) -> list[Kernel]:
     """The queries' gradient is summed in an fp32 buffer, which one kernel clears and another converts."""
     accumulator_bytes = 4 * query.elements
     return [
-        kernel._replace(flops=kernel.flops * _BACKWARD_WORK, workspace_bytes=accumulator_bytes),
+        kernel._replace(
+            flops=kernel.flops * _BACKWARD_WORK, gradient=Gradient.OF_INPUT, workspace_bytes=accumulator_bytes
+        ),
         Kernel(Family.ELEMENTWISE, query.dtype, accumulator_bytes + query.distinct_bytes, launches=2),
     ]
 

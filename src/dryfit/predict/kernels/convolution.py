@@ -3,8 +3,14 @@
 import math
 from typing import NamedTuple
 
-from dryfit.predict.kernels.kernel import Family, Kernel, Product, argument, aten, total_bytes
+from dryfit.predict.kernels.kernel import Family, Gradient, Kernel, Product, argument, aten, total_bytes
+from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import Call, Operand
+
+# Tensor cores load 16 bytes of channels at a time.
+_CHANNEL_BYTES = 16
+# From check_cudnn_depthwise_workload_with_filter in ATen's Convolution.cpp.
+_CUDNN_DEPTHWISE_SIDES, _CUDNN_DEPTHWISE_LEAST_WIDTH = (1, 3, 5), 7
 
 
 class _Convolution(NamedTuple):
@@ -21,37 +27,61 @@ class _Convolution(NamedTuple):
         filters, *window = self.weight.shape
         return Product(self.result.elements // filters, filters // self.groups, math.prod(window), self.groups)
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[1] == 1
+
+    @property
+    def by_cudnn(self) -> bool:
+        if not self.is_depthwise or self._channels_last:
+            return True
+        *_, height, width = self.weight.shape
+        fits = (
+            height == width and width in _CUDNN_DEPTHWISE_SIDES and self.image.shape[-1] >= _CUDNN_DEPTHWISE_LEAST_WIDTH
+        )
+        return self.weight.dtype == "float16" and fits
+
     def forward(self) -> Kernel:
-        kernel = self._kernel(self.filter_product)
-        # A 1 by 1 filter is a plain matrix product in either layout.
-        pointwise = self.unit_stride and math.prod(self.weight.shape[2:]) == 1
-        return kernel._replace(relayout_bytes=0, workspace_bytes=0) if pointwise else kernel
+        return self._kernel(self.filter_product, Gradient.NONE)
 
     def image_gradient(self) -> Kernel:
         channels = self.weight.shape[1]
         pixels = max(self.image.elements // (channels * self.groups), 1)
         depth = self.filter_product.flops / (2 * pixels * channels * self.groups)
-        return self._kernel(Product(pixels, channels, depth, self.groups))
+        return self._kernel(Product(pixels, channels, depth, self.groups), Gradient.OF_INPUT)
 
     def weight_gradient(self) -> Kernel:
         pixels, filters, window, groups = self.filter_product
-        return self._kernel(Product(window, filters, pixels, groups))
+        return self._kernel(Product(window, filters, pixels, groups), Gradient.OF_WEIGHT)
 
-    def _kernel(self, product: Product) -> Kernel:
+    def _kernel(self, product: Product, gradient: Gradient) -> Kernel:
         moved_bytes = total_bytes((self.image, self.weight, self.result))
-        if self.groups > 1 and self.weight.shape[1] == 1:
-            return Kernel(Family.DEPTHWISE, self.weight.dtype, moved_bytes, product.flops)
-        relayout_bytes = 0 if self._channels_last else moved_bytes
+        made = self.image if gradient == Gradient.OF_INPUT else self.result
+        kernel = Kernel(Family.DEPTHWISE, self.weight.dtype, moved_bytes, product.flops, elements=made.elements)
+        if self.is_depthwise:
+            return kernel._replace(routine=self._depthwise_routine(gradient))
+        # A 1 by 1 filter is a plain matrix product in either layout.
+        pointwise = self.unit_stride and math.prod(self.weight.shape[2:]) == 1 and gradient == Gradient.NONE
+        relayout_bytes = 0 if self._channels_last or pointwise else moved_bytes
         winograd = self.unit_stride and self.groups == 1 and self.weight.shape[2:] == (3, 3)
-        return Kernel(
-            Family.WINOGRAD if winograd else Family.CONVOLUTION,
-            self.weight.dtype,
-            moved_bytes,
-            product.flops,
+        summed = self.weight.shape[0] // self.groups if gradient == Gradient.OF_INPUT else self.weight.shape[1]
+        step = _CHANNEL_BYTES // self.weight.element_bytes
+        return kernel._replace(
+            family=Family.WINOGRAD if winograd else Family.CONVOLUTION,
             product=product,
             relayout_bytes=relayout_bytes,
             workspace_bytes=relayout_bytes,
+            cold_bytes=self.weight.distinct_bytes,
+            padding=math.ceil(summed / step) * step / summed,
+            gradient=gradient,
         )
+
+    def _depthwise_routine(self, gradient: Gradient) -> Routine:
+        if self._channels_last:
+            return Routine.DEPTHWISE_GRADIENT_LAST if gradient else Routine.DEPTHWISE_LAST
+        if self.by_cudnn:
+            return Routine.DEPTHWISE_GRADIENT if gradient else Routine.DEPTHWISE
+        return Routine.TORCH_DEPTHWISE_GRADIENT if gradient else Routine.TORCH_DEPTHWISE
 
     @property
     def _channels_last(self) -> bool:
@@ -62,9 +92,10 @@ def _forward(call: Call) -> list[Kernel]:
     result = call.outputs[0]
     convolution = _convolution(call, result)
     kernels = [convolution.image_gradient() if call.attributes.get("transposed") else convolution.forward()]
-    if any(operand.name == "bias" for operand in call.inputs):
+    if convolution.by_cudnn and any(operand.name == "bias" for operand in call.inputs):
         # torch adds the bias after cuDNN has run.
-        kernels.append(Kernel(Family.ELEMENTWISE, result.dtype, 2 * result.distinct_bytes, result.elements))
+        moved_bytes = 2 * result.distinct_bytes
+        kernels.append(Kernel(Family.ELEMENTWISE, result.dtype, moved_bytes, result.elements, routine=Routine.INDEXED))
     return kernels
 
 

@@ -3,6 +3,7 @@
 import math
 
 from dryfit.predict.kernels.kernel import Family, Kernel, aten, largest, sweep, sweeping, written_bytes
+from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import TO_DEVICE, TO_HOST, Call, Operand
 
 # Vector libraries evaluate these as a range reduction and a polynomial.
@@ -13,20 +14,30 @@ _ELEMENTS_PER_LAUNCH = 320 * 65_536
 _TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)
 
 
-def pointwise(call: Call) -> list[Kernel]:
-    return [sweep(call, _access_pattern(call))]
+def pointwise(call: Call, flops_per_element: float = 1) -> list[Kernel]:
+    routine = _routine(call)
+    family = Family.STRIDED if routine == Routine.TRANSPOSING else Family.ELEMENTWISE
+    return [sweep(call, family, flops_per_element, routine=routine)]
 
 
 def _transcendental(call: Call) -> list[Kernel]:
-    return [sweep(call, _access_pattern(call), TRANSCENDENTAL_FLOPS)]
+    return pointwise(call, TRANSCENDENTAL_FLOPS)
 
 
-def _access_pattern(call: Call) -> Family:
-    """Operands whose fastest axes differ cannot all be read in order."""
+def _routine(call: Call) -> Routine:
+    """As ``gpu_kernel_impl`` in ATen's CUDALoops.cuh chooses."""
     elements = largest(call).elements
-    full = [operand for operand in call.inputs + call.outputs if operand.elements == elements]
-    axes = {_fastest_axis(operand) for operand in full} - {None}
-    return Family.STRIDED if len(axes) > 1 else Family.ELEMENTWISE
+    operands = call.inputs + call.outputs
+    full = [operand for operand in operands if operand.elements == elements]
+    if len({_fastest_axis(operand) for operand in full} - {None}) > 1:
+        return Routine.TRANSPOSING
+    if len(full) < len(operands) or len({_dense_order(operand) for operand in full}) > 1:
+        return Routine.INDEXED
+    return Routine.CASTING if len({operand.dtype for operand in full} - {"bool"}) > 1 else Routine.VECTORISED
+
+
+def _dense_order(operand: Operand) -> tuple[int, ...]:
+    return tuple(stride for size, stride in zip(operand.shape, operand.strides, strict=True) if size > 1)
 
 
 def _fastest_axis(operand: Operand) -> int | None:
@@ -36,8 +47,13 @@ def _fastest_axis(operand: Operand) -> int | None:
 
 def _copy(call: Call) -> list[Kernel]:
     target, source = call.inputs[:2]
-    moved_bytes = target.distinct_bytes + source.distinct_bytes
-    return [Kernel(_access_pattern(call), target.dtype, moved_bytes, target.elements)]
+    (kernel,) = pointwise(call)
+    return [kernel._replace(dtype=target.dtype, moved_bytes=target.distinct_bytes + source.distinct_bytes)]
+
+
+def _pad(call: Call) -> list[Kernel]:
+    """A fill, and then a copy into the middle."""
+    return [*_fill(call), sweep(call, Family.ELEMENTWISE, routine=Routine.INDEXED)]
 
 
 def _fill(call: Call) -> list[Kernel]:
@@ -58,7 +74,8 @@ def over_lists(call: Call) -> list[Kernel]:
     moved_bytes = sum(
         operand.elements * operand.element_bytes * _visits(call, operand) for operand in call.inputs + call.outputs
     )
-    return [Kernel(Family.ELEMENTWISE, first.dtype, moved_bytes / launches, lists * elements / launches, launches)]
+    kernel = Kernel(Family.ELEMENTWISE, first.dtype, moved_bytes / launches, lists * elements / launches, launches)
+    return [kernel._replace(cold_bytes=kernel.moved_bytes * (launches > 1))]
 
 
 def _visits(call: Call, operand: Operand) -> int:
@@ -94,15 +111,18 @@ RULES = {
         pointwise,
     ),
     **aten(
-        """cat stack repeat constant_pad_nd slice_backward select_backward diagonal_backward slice_scatter
-        select_scatter as_strided_scatter diag_embed block_diag split_with_sizes_copy _chunk_cat
-        _pack_padded_sequence _stack diagonal_scatter""",
-        sweeping(Family.ELEMENTWISE),
+        "cat stack _stack block_diag split_with_sizes_copy _chunk_cat _pack_padded_sequence",
+        sweeping(Family.ELEMENTWISE, routine=Routine.CONCATENATION),
+    ),
+    **aten("constant_pad_nd slice_backward select_backward diagonal_backward diag_embed", _pad),
+    **aten(
+        "repeat slice_scatter select_scatter as_strided_scatter diagonal_scatter",
+        sweeping(Family.ELEMENTWISE, routine=Routine.INDEXED),
     ),
     **aten(
         """tril triu flip roll rot90 pixel_shuffle pixel_unshuffle channel_shuffle unfold_backward
         _transform_bias_rescale_qkv""",
-        sweeping(Family.STRIDED),
+        sweeping(Family.STRIDED, routine=Routine.INDEXED),
     ),
     **aten("native_dropout _fused_dropout bernoulli", sweeping(Family.DROPOUT, TRANSCENDENTAL_FLOPS)),
     **aten(

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import Call, Operand
 
 
 class Family(IntEnum):
-    """Kernels that reach a like share of a device's peak. Their names are the keys of ``constants.toml``."""
+    """Kernels that reach a like share of a device's peak."""
 
     ELEMENTWISE = 0
     STRIDED = auto()
@@ -36,6 +37,14 @@ ATTENTION = (Family.FLASH_ATTENTION, Family.EFFICIENT_ATTENTION, Family.CUDNN_AT
 CONVOLUTIONS = (Family.CONVOLUTION, Family.WINOGRAD)
 TILED = (Family.MATMUL, Family.RECURRENT, *CONVOLUTIONS)
 PRODUCTS = (*TILED, *ATTENTION)
+
+
+class Gradient(IntEnum):
+    """Libraries have other kernels for the backward passes of convolutions and attention."""
+
+    NONE = 0
+    OF_INPUT = auto()
+    OF_WEIGHT = auto()
 
 
 class Product(NamedTuple):
@@ -69,8 +78,19 @@ class Kernel(NamedTuple):
     """Tensors that must be copied into another layout and back before matrix units can take them."""
     workspace_bytes: float = 0
     """Scratch memory that a GPU library takes from the allocator during the call."""
-    aligned: bool = True
-    """Whether every row of the matrices starts on a 16-byte boundary, as fast tensor-core kernels need."""
+    alignment_bytes: int = 16
+    """Every row of the matrices starts on a multiple of this. Fast tensor-core kernels need 16."""
+    routine: Routine | None = None
+    """What a GPU runs, if not the usual routine of the family."""
+    elements: float = 0
+    """How many a GPU's threads visit, if not half of those that are moved."""
+    blocks: float = 0
+    """For a routine that gives each row or channel to one block of threads, how many there are."""
+    cold_bytes: float = 0
+    """The traffic that no recent kernel has left in a cache, such as weights."""
+    padding: float = 1
+    """How much deeper a product gets when its channels are rounded up to what tensor cores load."""
+    gradient: Gradient = Gradient.NONE
 
 
 Rule = Callable[[Call], Sequence[Kernel]]
@@ -102,16 +122,30 @@ def largest(call: Call) -> Operand:
     return max(call.inputs + call.outputs, key=lambda operand: operand.elements)
 
 
-def sweep(call: Call, family: Family, flops_per_element: float = 1, reads: float = 1, launches: int = 1) -> Kernel:
+def is_channels_last(image: Operand) -> bool:
+    return len(image.shape) > 3 and image.strides[1] == 1 < image.shape[1]
+
+
+def sweep(
+    call: Call,
+    family: Family,
+    flops_per_element: float = 1,
+    reads: float = 1,
+    launches: int = 1,
+    routine: Routine | None = None,
+) -> Kernel:
     """Pass over the inputs ``reads`` times and write the outputs once, spread over ``launches`` kernels."""
     widest = largest(call)
-    moved_bytes = reads * read_bytes(call) + written_bytes(call)
-    flops = flops_per_element * widest.elements
-    return Kernel(family, widest.dtype, moved_bytes / launches, flops / launches, launches)
+    moved_bytes = (reads * read_bytes(call) + written_bytes(call)) / launches
+    elements = widest.elements / launches
+    flops = flops_per_element * elements
+    return Kernel(family, widest.dtype, moved_bytes, flops, launches, routine=routine, elements=elements)
 
 
-def sweeping(family: Family, flops_per_element: float = 1, reads: float = 1, launches: int = 1) -> Rule:
-    return lambda call: [sweep(call, family, flops_per_element, reads, launches)]
+def sweeping(
+    family: Family, flops_per_element: float = 1, reads: float = 1, launches: int = 1, routine: Routine | None = None
+) -> Rule:
+    return lambda call: [sweep(call, family, flops_per_element, reads, launches, routine)]
 
 
 def multiply(product: Product, like: Operand, family: Family = Family.MATMUL, launches: float = 1) -> Kernel:

@@ -35,8 +35,12 @@ def _grouped(call: Call) -> list[Kernel]:
 def _whole_call(call: Call, product: Product, dtype: str) -> Kernel:
     moved_bytes = sum(operand.distinct_bytes for operand in call.inputs + call.outputs)
     matrices = [operand for operand in call.inputs + call.outputs if min(operand.shape[-2:], default=0) > 1]
-    aligned = all(max(m.strides[-2:]) * m.element_bytes % 16 == 0 for m in matrices if len(m.shape) > 1)
-    return Kernel(Family.MATMUL, dtype, moved_bytes, product.flops, product=product, aligned=aligned)
+    row_bytes = [max(matrix.strides[-2:]) * matrix.element_bytes for matrix in matrices if len(matrix.shape) > 1]
+    # The second matrix of a layer is its weight, or an activation saved long ago.
+    second = next((operand for operand in call.inputs if operand.name == "mat2"), None)
+    cold_bytes = second.distinct_bytes if second and call.name != "aten.bmm" else 0
+    kernel = Kernel(Family.MATMUL, dtype, moved_bytes, product.flops, product=product)
+    return kernel._replace(alignment_bytes=math.gcd(16, *row_bytes), cold_bytes=cold_bytes)
 
 
 def _distances(call: Call) -> list[Kernel]:

@@ -2,20 +2,24 @@
 
 import math
 
-from dryfit.predict.kernels.kernel import Family, Kernel, Rule, aten, sweep, sweeping
+from dryfit.predict.kernels.kernel import Family, Kernel, Rule, aten, is_channels_last, sweep, sweeping
+from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import Call
 
 
 def _pool(call: Call) -> list[Kernel]:
-    window = call.attributes["kernel_size"]
+    """A thread makes one output."""
+    window, result = call.attributes["kernel_size"], call.outputs[0]
     axes = 3 if "3d" in call.name else 2
     taps = window[0] ** axes if len(window) == 1 else math.prod(window)
-    return [sweep(call, Family.WINDOW)._replace(flops=taps * call.outputs[0].elements)]
+    kernel = sweep(call, Family.WINDOW, routine=Routine.WINDOW_LAST if is_channels_last(result) else Routine.WINDOW)
+    return [kernel._replace(flops=taps * result.elements, elements=result.elements)]
 
 
-def _max_pool_backward(call: Call) -> list[Kernel]:
-    """The saved indices say where each gradient goes, so no window is searched."""
-    return [sweep(call, Family.WINDOW)._replace(flops=call.inputs[0].elements)]
+def _pool_backward(call: Call) -> list[Kernel]:
+    """A thread makes one element of the image's gradient, from the few windows that cover it."""
+    kernel = sweep(call, Family.WINDOW, routine=Routine.WINDOW_GRADIENT)
+    return [kernel._replace(flops=call.inputs[0].elements) if "max" in call.name else kernel]
 
 
 def _with_backward(names: str, rule: Rule) -> dict[str, Rule]:
@@ -33,8 +37,9 @@ RULES = {
         _one_tap,
     ),
     **aten("avg_pool2d avg_pool3d max_pool2d max_pool2d_with_indices max_pool3d_with_indices", _pool),
-    **aten("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", _max_pool_backward),
-    **aten("avg_pool2d_backward avg_pool3d_backward im2col col2im max_unpool2d max_unpool3d", _one_tap),
+    **aten("max_pool2d_with_indices_backward max_pool3d_with_indices_backward", _pool_backward),
+    **aten("avg_pool2d_backward avg_pool3d_backward", _pool_backward),
+    **aten("im2col col2im max_unpool2d max_unpool3d", _one_tap),
     **_with_backward("upsample_linear1d", sweeping(Family.WINDOW, 2)),
     **_with_backward("upsample_bilinear2d _upsample_bilinear2d_aa grid_sampler_2d", sweeping(Family.WINDOW, 4)),
     **_with_backward("cudnn_grid_sampler", sweeping(Family.WINDOW, 4)),

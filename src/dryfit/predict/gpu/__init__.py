@@ -1,0 +1,1 @@
+"""What kernels cost on a GPU. docs/prediction.md gives the formulas."""
