@@ -25,7 +25,9 @@ def _gpu_table(gpus: Sequence[Gpu]) -> Table:
         ]
         for gpu in gpus
     ]
-    caption = "GiB that CUDA can address, and peak dense TFLOP/s. --json gives each row's source."
+    split = " and ".join(gpu.id for gpu in gpus if gpu.devices_per_card > 1)
+    dies = f" Figures for {split} are for one die, which torch sees as a device." if split else ""
+    caption = f"GiB that torch can address, and peak dense TFLOP/s.{dies} --json gives each row's source."
     return Table(["GPU", "Family", "GiB", "GB/s", *_GPU_RATES], rows, frozenset({0, 1}), caption=caption)
 
 
