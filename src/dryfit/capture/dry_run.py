@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from dryfit.capture.request import Reply, Request
+from dryfit.capture.request import Reply, Request, Retry
 from dryfit.hardware.local import cpu_name
 from dryfit.records.workload import Capture, GpuView, Origin, Workload
 from dryfit.script.command import Script
@@ -34,13 +34,15 @@ class DryRun:
         self._on_progress, self._on_output, self._confirm = on_progress, on_output, confirm
         self._captures: list[Capture] = []
         self._versions: dict[str, str] = {}
+        self._assumed_packages: tuple[str, ...] = ()
 
     def capture(self, gpu: GpuView | None, others: Sequence[GpuView] = ()) -> Capture:
         """Show the script this GPU, or none, and find which of the `others` it would treat alike."""
+        request = Request(gpu, tuple(others), self._timeout_seconds, self._assumed_packages)
         outcome = run_protected(
             self._script,
             entry="dryfit.capture.entry:record",
-            request=msgspec.msgpack.encode(Request(gpu, tuple(others), self._timeout_seconds)),
+            request=msgspec.msgpack.encode(request),
             timeout_seconds=self._timeout_seconds,
             allow_network=self._allow_network,
             on_progress=self._on_progress,
@@ -48,7 +50,10 @@ class DryRun:
             confirm=self._confirm,
             environment=_ENVIRONMENT,
         )
-        reply = msgspec.msgpack.decode(outcome.result, type=Reply)
+        reply: Reply | Retry = msgspec.msgpack.decode(outcome.result, type=Reply | Retry)
+        if isinstance(reply, Retry):
+            self._assumed_packages += reply.packages
+            return self.capture(gpu, others)
         self._versions = reply.versions
         self._captures.append(msgspec.structs.replace(reply.capture, blocked=outcome.blocked))
         return self._captures[-1]

@@ -18,7 +18,10 @@ from dryfit.capture.loops import hooks
 from dryfit.capture.loops.counters import location_of
 from dryfit.capture.loops.director import Director
 from dryfit.capture.loops.rewrite import watch_loops
-from dryfit.capture.request import Reply, Request
+from dryfit.capture.pytorch import unsupported
+from dryfit.capture.pytorch.libraries.device import device
+from dryfit.capture.pytorch.libraries.packages import Packages
+from dryfit.capture.request import Reply, Request, Retry
 from dryfit.script.patching import after_import
 from dryfit.script.session import Session
 from dryfit.script.sources import display_path, is_user_file
@@ -32,7 +35,7 @@ _MOST_UNWATCHED_UPDATES = 24
 _MOST_UNWATCHED_OPS = 300_000
 # What follows training, such as plotting, gets this long to reach the model again.
 _AFTERMATH_SECONDS = 20.0
-_LIBRARIES = ("torch", "torchvision", "transformers", "accelerate", "peft", "lightning", "timm")
+_LIBRARIES = ("torch", "torchvision", "transformers", "accelerate", "peft", "lightning", "timm", "bitsandbytes")
 
 
 def record(session: Session) -> NoReturn:
@@ -45,6 +48,7 @@ class _Watch:
         self._request = msgspec.msgpack.decode(session.request, type=Request)
         self._director = director = Director()
         self._trace, self._tally, self._guesses = director.trace, director.tally, director.guesses
+        self._packages = Packages(self._guesses, self._request.gpu is not None, self._request.assumed_packages)
         self._recording: Recording | None = None
         self._started = self._last_work = self._last_progress = time.monotonic()
         self._unwatched_updates = self._updates_seen = 0
@@ -56,6 +60,7 @@ class _Watch:
         collector.relax()
         terminal.install()
         hooks.install(self._director)
+        self._packages.install()
         after_import("torch", self._install)
         self._session.progress("Starting the script")
         try:
@@ -72,12 +77,14 @@ class _Watch:
         return watch_loops(tree, filename)
 
     def _install(self, _torch: ModuleType) -> None:
-        from dryfit.capture.pytorch import frameworks, unsupported
+        from dryfit.capture.pytorch import frameworks
+        from dryfit.capture.pytorch.libraries import patches
         from dryfit.capture.pytorch.recording import Recording
 
         self._recording = Recording(self._request, self._director)
         self._recording.install(self._after_work)
         frameworks.install(self._recording, self._session)
+        patches.install(self._recording, self._packages, self._request.gpu is not None)
         unsupported.install(self._session.fail)
 
     def _after_work(self) -> None:
@@ -111,14 +118,11 @@ class _Watch:
 
     def _finish_after(self, error: BaseException) -> NoReturn:
         """Keep what was seen if the shortcuts are to blame. Any other error is the script's own."""
-        if self._recording is None:
-            raise error
-        from dryfit.capture.pytorch import unsupported
-
         # Hydra, among others, prints an error and then exits.
         cause = error.__context__ or error if isinstance(error, SystemExit) else error
         location = _innermost_user_line(traceback.extract_tb(cause.__traceback__))
         if not self._follows_from_shortcuts(cause):
+            self._retry_if_a_package_was_missed(cause)
             if message := unsupported.explain(cause, location):
                 self._session.fail(message)
             raise error
@@ -128,6 +132,10 @@ class _Watch:
             location,
         )
         self._finish(complete=True, interrupted=True)
+
+    def _retry_if_a_package_was_missed(self, error: BaseException | None) -> None:
+        if missed := self._packages.missed(error):
+            self._session.finish(msgspec.msgpack.encode(Retry(missed)))
 
     def _follows_from_shortcuts(self, error: BaseException) -> bool:
         expected_updates = self._tally.has_optimizer and self._tally.backwards and not self._tally.updates
@@ -144,10 +152,14 @@ class _Watch:
         if os.getpid() != self._process:
             os._exit(0)
         if self._recording is None or not self._tally.work:
+            self._retry_if_a_package_was_missed(None)
             what = "never imports torch" if self._recording is None else "never runs a PyTorch model"
             self._session.fail(f"The script finished, but it {what}, so there is nothing to plan.")
         self._director.clock.stop()
+        self._packages.note_fallbacks()
         capture = self._recording.capture(self._director.finish(interrupted), complete)
+        if device.is_needed:
+            capture = msgspec.structs.replace(capture, differs_without_gpu=True)
         versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
         self._session.finish(msgspec.msgpack.encode(Reply(capture, {"python": platform.python_version()} | versions)))
 

@@ -9,6 +9,8 @@ class Request(Struct, frozen=True):
     gpu: GpuView | None
     other_gpus: tuple[GpuView, ...]
     timeout_seconds: float
+    assumed_packages: tuple[str, ...] = ()
+    """Packages to stand in for, even where the script has a fallback."""
 
     @property
     def stand_in_gpu(self) -> GpuView:
@@ -16,6 +18,12 @@ class Request(Struct, frozen=True):
         return self.gpu or GpuView("NVIDIA H100 80GB HBM3", (9, 0), 80 << 30)
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, tag=True):
     capture: Capture
     versions: dict[str, str]
+
+
+class Retry(Struct, frozen=True, tag=True):
+    """The script seemed able to do without these packages, and then failed."""
+
+    packages: tuple[str, ...]

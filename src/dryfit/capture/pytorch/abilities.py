@@ -42,9 +42,10 @@ class Abilities:
             self._script_branched |= self._narrow(axis, derive, f"the script depends on the GPU's {_WHAT[axis]}")
         return derive(getattr(self.shown, axis))
 
-    def kernel_needs_ampere(self, reason: str) -> bool:
-        self._narrow("capability", lambda capability: capability >= (8, 0), reason)
-        return self.shown.capability >= (8, 0)
+    def kernel_needs(self, least: tuple[int, int], reason: str) -> bool:
+        """Like `observe`, for a choice of kernel that is not the script's own."""
+        self._narrow("capability", lambda capability: capability >= least, reason)
+        return self.shown.capability >= least
 
     def validity(self) -> Validity:
         alike = {axis: tuple(sorted(self._alike[axis])) for axis in self._narrowed}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,11 +23,12 @@ from dryfit.capture.pytorch.blocks import (
     storage_of,
     thread,
 )
+from dryfit.capture.pytorch.kernels import annotations
 from dryfit.capture.pytorch.kernels.shapes import meta_result
 from dryfit.capture.pytorch.recipes import Recipe, Traits, signature, traits_of, with_tensors
 from dryfit.capture.pytorch.transfers import Transfers
 from dryfit.capture.pytorch.values import MOST_KNOWN_ELEMENTS, real_or_guessed, remember
-from dryfit.instrument.calls import describe, tensors_in
+from dryfit.instrument.calls import autograd_node, describe, tensors_in
 from dryfit.instrument.host_clock import HostClock
 from dryfit.instrument.scopes import Scopes
 from dryfit.instrument.tally import Tally
@@ -161,6 +163,8 @@ class Simulator(TorchDispatchMode):
         blocks: list[Block | None],
         place: Place,
     ) -> Any:
+        if more := annotations.pending.pop(id(operator), None):
+            key = (key, *more.items())
         recipe = self._recipes.get(key)
         outputs: list[torch.Tensor] = []
         if recipe is not None and recipe.replayable:
@@ -173,6 +177,7 @@ class Simulator(TorchDispatchMode):
             outputs += tensors_in(result)
             if recipe is None or traits.reads_host_values:
                 call = describe(operator, args, kwargs, result)
+                call = replace(call, attributes=call.attributes | more) if more else call
                 recipe = self._recipes[key] = Recipe(self._trace.call_id(call), call, traits, result, tensors)
         made = self._record(recipe.call, blocks, outputs, place, traits.aliases_input)
         if not traits.is_view:
@@ -196,7 +201,7 @@ class Simulator(TorchDispatchMode):
                 block.grow_to(storage_of(tensor).nbytes())
             made.append(block)
         scope = self._scopes.current(on_host=place is Place.HOST)
-        self._trace.ops.append(Op(call, scope, _buffers(blocks), _buffers(made)))
+        self._trace.ops.append(Op(call, scope, _buffers(blocks), _buffers(made), autograd_node()))
         return made
 
     def _run_for_real(

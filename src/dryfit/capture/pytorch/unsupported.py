@@ -1,19 +1,27 @@
 """Name what a dry run cannot capture, in place of a puzzling crash or a plan that leaves it out."""
 
+import importlib.util
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch import nn
-
+from dryfit.capture.pytorch.libraries.device import NeedsGpu
+from dryfit.capture.pytorch.libraries.packages import PACKAGES
 from dryfit.script.patching import wrap_on_import
 from dryfit.script.sources import user_location
 
 _DISTRIBUTED = "is distributed"
 _RUN_ALONE = "Plan it with the options that make it run in a single process."
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_KERNEL_PACKAGES = ("triton", "bitsandbytes", "flash_attn", "xformers", "deepspeed", "apex")
 _USE_TORCH = "Plan it with the options that use torch's own kernels."
+_UNCAPTURED_PACKAGES = {
+    "apex": _USE_TORCH,
+    "deepspeed": _USE_TORCH,
+    "transformer_engine": "Plan it in bfloat16, or with torchao's float8 training.",
+}
+# The dry run drives these packages' own Python code, and pip installs them without a GPU.
+_INSTALLABLE_PACKAGES = ("bitsandbytes", "liger-kernel", "torchao")
 
 
 def install(fail: Callable[[str], NoReturn]) -> None:
@@ -23,33 +31,52 @@ def install(fail: Callable[[str], NoReturn]) -> None:
         start(*args, **options)
 
     def start_process(start: Callable[..., None], process: Any) -> None:
-        if any(isinstance(each, nn.Module) for each in (*process._args, *process._kwargs.values())):
+        module_type = sys.modules["torch"].nn.Module
+        if any(isinstance(each, module_type) for each in (*process._args, *process._kwargs.values())):
             spawn()
         start(process)
 
     def spawn(*_args: Any, **_options: Any) -> None:
         fail(_message("runs its model in other processes", _RUN_ALONE, user_location()))
 
-    def launch_kernel(*_args: Any, **_options: Any) -> None:
-        fail(_message("runs a Triton kernel", _USE_TORCH, user_location()))
-
     wrap_on_import("torch.distributed:init_process_group", start_group)
     wrap_on_import("multiprocessing.process:BaseProcess.start", start_process)
     wrap_on_import("torch.multiprocessing.spawn:start_processes", spawn)
-    wrap_on_import("triton.runtime.jit:JITFunction.run", launch_kernel)
 
 
 def explain(error: BaseException, location: str) -> str | None:
-    """A plain message, if the error comes from the lack of a launcher or of a real GPU."""
+    """A plain message, if the error comes from the lack of a launcher, of a package or of a real GPU."""
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     lacks_launcher = isinstance(error, KeyError) and str(error).strip("'") in _LAUNCHER_VARIABLES
     if lacks_launcher or any(name.endswith(("/distributed/rendezvous.py", "/distributed_c10d.py")) for name in files):
         return _message(_DISTRIBUTED, _RUN_ALONE, location)
-    for package in _KERNEL_PACKAGES:
-        if any(f"-packages/{package}/" in name for name in files):
-            return f"{_message(f'uses {package}', _USE_TORCH, location)}\n\n{type(error).__name__}: {error}"
-    return None
+    if isinstance(error, NeedsGpu):
+        return f"{error}{_at(location)}."
+    for package, advice in _UNCAPTURED_PACKAGES.items():
+        is_named = isinstance(error, ImportError) and package in str(error).lower().replace(
+            "transformerengine", package
+        )
+        if is_named or any(f"-packages/{package}/" in name for name in files):
+            return f"{_message(f'uses {package}', advice, location)}\n\n{type(error).__name__}: {error}"
+    return _explain_import(error, location) if isinstance(error, ImportError) else None
+
+
+def _explain_import(error: ImportError, location: str) -> str | None:
+    for distribution in _INSTALLABLE_PACKAGES:
+        name = distribution.replace("-", "_")
+        if name in str(error).replace("-", "_") and not importlib.util.find_spec(name):
+            advice = f"It needs no GPU to install: pip install {distribution}"
+            return f"The script uses {distribution}{_at(location)}, which is missing here. {advice}"
+    if (top := (error.name or "").partition(".")[0]) not in PACKAGES:
+        return None
+    if top not in sys.modules:
+        return f"The script needs {top}{_at(location)}, which runs only on a GPU."
+    return f"{_message(f'uses a part of {top}', _USE_TORCH, location)}\n\n{type(error).__name__}: {error}"
 
 
 def _message(cause: str, advice: str, location: str) -> str:
-    return f"The script {cause}{f' ({location})' if location else ''}, which a dry run cannot capture. {advice}"
+    return f"The script {cause}{_at(location)}, which a dry run cannot capture. {advice}"
+
+
+def _at(location: str) -> str:
+    return f" ({location})" if location else ""

@@ -1,0 +1,1 @@
+"""Stand-ins for the modules of flash-attn (github.com/Dao-AILab/flash-attention), with its names and signatures."""
