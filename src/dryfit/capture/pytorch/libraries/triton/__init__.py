@@ -1,0 +1,1 @@
+"""Record launches of Triton kernels from their source, with no compiler and no driver."""
