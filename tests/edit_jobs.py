@@ -130,7 +130,7 @@ def train(model, shape, edits, loss_of=loss_of):
     batch = torch.zeros(shape, dtype=torch.long if shape == TOKENS else None)
     labels = torch.zeros(shape if shape == TOKENS else shape[0], dtype=torch.long)
     for _ in range(1000):
-        inputs, targets = batch.to("cuda").to(memory_format=layout), labels.to("cuda")
+        inputs, targets = batch.to("cuda"), labels.to("cuda")
         with torch.autocast("cuda", half, enabled=half is not None):
             loss = loss_of(model, inputs, targets)
         scaler.scale(loss).backward()

@@ -1,15 +1,42 @@
 """Make a graph from another by replacing some of its ops. Lifetimes, spans and host work follow."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from dryfit.records.graph import Buffer, BufferKind, Call, Graph, Op, Scope, Span
+from dryfit.records.graph import Buffer, BufferKind, Call, Graph, Op, Operand, Scope, Span
+
+_FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+HALF_TYPES = ("float16", "bfloat16")
+
+
+class Tensor(NamedTuple):
+    buffer: int
+    operand: Operand
+
+    def passed_as(self, name: str, written: bool = False) -> "Tensor":
+        return Tensor(self.buffer, replace(self.operand, name=name, written=written))
+
+
+def retyped(operand: Operand, dtype: str) -> Operand:
+    return replace(operand, dtype=dtype, element_bytes=_FLOAT_BYTES[dtype])
+
+
+def packed_strides(shape: Sequence[int], fastest_first: Iterable[int]) -> tuple[int, ...]:
+    """Strides that leave no gaps. An axis that is not listed is broadcast."""
+    strides, step = [0] * len(shape), 1
+    for axis in fastest_first:
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
 
 
 class Rewriter:
-    """Every position counts the ops of the old graph. Numbers of calls, scopes and buffers never change."""
+    """Every position counts the ops of the old graph. Numbers of calls, scopes and buffers never change.
+
+    Where several ops replace one, a buffer that was born or died there does so at the op that needs it.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -24,10 +51,10 @@ class Rewriter:
 
     def call_id(self, call: Call) -> int:
         key = (call.name, call.inputs, call.outputs, repr(call.attributes), call.kind, call.syncs)
-        if key not in self._call_ids:
-            self._call_ids[key] = len(self.calls)
+        index = self._call_ids.setdefault(key, len(self.calls))
+        if index == len(self.calls):
             self.calls.append(call)
-        return self._call_ids[key]
+        return index
 
     def scope_id(self, scope: Scope) -> int:
         if scope not in self._scope_ids:
@@ -41,37 +68,83 @@ class Rewriter:
         self.buffers.append(Buffer(size_bytes, 0, 0, kind))
         return len(self.buffers) - 1
 
+    def new_scalar(self, kind: BufferKind = "temporary", kept_until: int = 0) -> Tensor:
+        return Tensor(self.new_buffer(4, kind, kept_until), Operand("", (), (), "float32", 4))
+
+    def keep_buffer(self, new_buffer: int, until: int) -> None:
+        self._kept_until[new_buffer] = until
+
+    def drop_buffer(self, index: int) -> None:
+        """It keeps its number, with no size and no life."""
+        buffer = self.buffers[index]
+        self.buffers[index] = replace(buffer, size_bytes=0, freed_at=buffer.allocated_at)
+
+    def new_op(
+        self,
+        name: str,
+        scope: int,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor] = (),
+        kind: Literal["kernel", "pointwise", "reduction", "view"] = "kernel",
+        syncs: bool = False,
+        **attributes: Any,
+    ) -> Op:
+        given, made = (tuple([each.operand for each in tensors]) for tensors in (inputs, outputs))
+        read, written = (tuple([each.buffer for each in tensors]) for tensors in (inputs, outputs))
+        return Op(self.call_id(Call(name, given, made, attributes, kind, syncs)), scope, read, written)
+
     def replace_op(self, position: int, ops: Sequence[Op]) -> None:
         self._replacements[position] = ops
 
+    def ops_at(self, position: int) -> Sequence[Op]:
+        """What now stands in an op's place."""
+        return self._replacements.get(position, (self.graph.ops[position],))
+
     def finish(self) -> Graph:
-        groups = [self._replacements.get(position, (op,)) for position, op in enumerate(self.graph.ops)]
-        moved = [0, *accumulate(map(len, groups))]
-        buffers = [
-            Buffer(each.size_bytes, moved[each.allocated_at], moved[each.freed_at], each.kind, each.on_host)
-            for each in self.buffers
-        ]
-        for index, (first, last) in self._uses_of_new_buffers(moved).items():
-            freed_at = max(last + 1, moved[self._kept_until[index]])
-            buffers[index] = replace(buffers[index], allocated_at=first, freed_at=freed_at)
+        positions = sorted(self._replacements)
+        counts = [1] * len(self.graph.ops)
+        ops: list[Op] = []
+        copied = 0
+        for position in positions:
+            group = self._replacements[position]
+            ops += self.graph.ops[copied:position]
+            ops += group
+            counts[position], copied = len(group), position + 1
+        moved = [0, *accumulate(counts)]
         return replace(
             self.graph,
             calls=tuple(self.calls),
             scopes=tuple(self._scopes),
-            ops=tuple(chain.from_iterable(groups)),
-            buffers=tuple(buffers),
+            ops=(*ops, *self.graph.ops[copied:]),
+            buffers=self._moved_buffers(positions, moved),
             spans=tuple(_moved_span(span, moved) for span in self.graph.spans),
         )
 
-    def _uses_of_new_buffers(self, moved: list[int]) -> dict[int, list[int]]:
-        uses: dict[int, list[int]] = {}
-        oldest_new = len(self.graph.buffers)
-        for position in sorted(self._replacements):
+    def _moved_buffers(self, positions: list[int], moved: list[int]) -> tuple[Buffer, ...]:
+        buffers, oldest_new = self.buffers, len(self.graph.buffers)
+        starts: dict[int, int] = {}
+        stops: dict[int, int] = {}
+        for position in positions:
             for at, op in enumerate(self._replacements[position], moved[position]):
                 for index in op.inputs + op.outputs:
                     if index >= oldest_new:
-                        uses.setdefault(index, [at, at])[1] = at
-        return uses
+                        starts.setdefault(index, at)
+                        stops[index] = max(at + 1, moved[self._kept_until[index]])
+                    elif index >= 0:
+                        if buffers[index].allocated_at == position < buffers[index].freed_at:
+                            starts.setdefault(index, at)
+                        if buffers[index].allocated_at <= position == buffers[index].freed_at - 1:
+                            stops[index] = at + 1
+        return tuple([
+            Buffer(
+                each.size_bytes,
+                starts.get(index, moved[each.allocated_at]),
+                stops.get(index, moved[each.freed_at]),
+                each.kind,
+                each.on_host,
+            )
+            for index, each in enumerate(buffers)
+        ])  # fmt: skip
 
 
 def _moved_span(span: Span, moved: list[int]) -> Span:

@@ -26,7 +26,14 @@ _LOOPS: dict[str, Framework] = {
     "pytorch_lightning.trainer.trainer": "lightning",
 }
 # Frames that only carry a call on its way to a stand-in.
-_GO_BETWEENS = ("dryfit.", "torch._", "torch.overrides", "torch.utils._")
+_GO_BETWEENS = (
+    "dryfit.",
+    "torch._",
+    "torch.overrides",
+    "torch.utils._",
+    "transformers.tokenization_",
+    "transformers.feature_",
+)
 
 
 class SiteFinder:
