@@ -1,0 +1,1 @@
+"""Follow the batch through a graph, and make the graph of another batch size."""

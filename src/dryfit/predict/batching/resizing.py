@@ -1,0 +1,69 @@
+"""The graph of a larger or smaller batch."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dryfit.predict.batching.following import Followed
+from dryfit.predict.batching.placement import Batch, Marks, Runs
+from dryfit.records.graph import Buffer, Call, Graph, ModelInput, Operand
+
+
+class Resizing(NamedTuple):
+    ratio: Fraction
+    evaluation_too: bool
+
+    def growth(self, batch: Batch) -> Fraction:
+        """An epoch's short last batch keeps whole samples too."""
+        if not (batch.in_step or self.evaluation_too):
+            return Fraction(1)
+        return Fraction(math.ceil(batch.samples * self.ratio), batch.samples)
+
+    def added_bytes(self, marks: Marks) -> int:
+        growing_bytes = max((mark.growing_bytes for mark in marks), default=0)
+        return math.ceil(growing_bytes * (math.prod(self.growth(mark.batch) for mark in marks) - 1))
+
+
+def resized_graph(graph: Graph, found: Followed, resizing: Resizing) -> Graph:
+    """Shapes and strides change. Attributes that repeat them, such as a view's ``size``, do not."""
+    calls = tuple(_call(graph.calls[each.call], each.placement.runs, resizing) for each in found.variants)
+    added = list(map(resizing.added_bytes, found.markings))
+    buffers = [
+        Buffer(max(each.size_bytes + added[marking], 0), each.allocated_at, each.freed_at, each.kind, each.on_host)
+        if marking
+        else each
+        for each, marking in zip(graph.buffers, found.marking_of, strict=True)
+    ]
+    inputs = tuple(_model_input(each, graph, found, calls) for each in graph.model_inputs)
+    return replace(graph, calls=calls, ops=found.ops, buffers=tuple(buffers), model_inputs=inputs)
+
+
+def _call(call: Call, runs: list[Runs], resizing: Resizing) -> Call:
+    if not any(runs):
+        return call
+    operands = tuple(_operand(*pair, resizing) for pair in zip(call.inputs + call.outputs, runs, strict=True))
+    return replace(call, inputs=operands[: len(call.inputs)], outputs=operands[len(call.inputs) :])
+
+
+def _operand(operand: Operand, runs: Runs, resizing: Resizing) -> Operand:
+    shape, strides = list(operand.shape), list(operand.strides)
+    for axis, run in runs.items():
+        length = math.ceil(run.length * resizing.growth(run.batch))
+        shape[axis] = shape[axis] // run.length * length
+        for outer, stride in enumerate(operand.strides):
+            if 0 < run.length * operand.strides[axis] <= stride:
+                strides[outer] = strides[outer] * length // run.length
+    return replace(operand, shape=tuple(shape), strides=tuple(strides))
+
+
+def _model_input(given: ModelInput, graph: Graph, found: Followed, calls: tuple[Call, ...]) -> ModelInput:
+    """It takes the new shape of the first operand that had its old one."""
+    for position in range(graph.buffers[given.buffer].allocated_at, graph.buffers[given.buffer].freed_at):
+        op = graph.ops[position]
+        if given.buffer in op.inputs:
+            index = op.inputs.index(given.buffer)
+            if graph.calls[op.call].inputs[index].shape == given.shape:
+                return replace(given, shape=calls[found.ops[position].call].inputs[index].shape)
+    return given
