@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -14,6 +14,16 @@ from torch.optim import Optimizer
 from dryfit.instrument.host_clock import HostClock
 from dryfit.instrument.trace import Trace
 from dryfit.records.graph import Role, Scope
+
+
+class Compilation(NamedTuple):
+    """What `torch.compile` does with some code, in the terms of `Scope`."""
+
+    compiled: bool = False
+    replayed: bool = False
+
+
+EAGER = Compilation()
 
 
 class Listener(Protocol):
@@ -35,24 +45,26 @@ class Scopes:
         self._clock = clock
         self.role: Role = "setup"
         self.module = ""
-        self.compiled = False
+        self.compilation = EAGER
         self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self._ids: dict[tuple[Role, str, bool, bool], int] = {}
+        self._ids: dict[tuple[Role, str, Compilation, bool], int] = {}
         # Autograd numbers its nodes in order, which ties each backward op to the module that made its node.
         self._first_nodes = [0]
-        self._node_owners = [("", False)]
+        self._node_owners = [("", EAGER)]
 
     @property
     def in_model(self) -> bool:
         return self.role not in ("setup", "other")
 
+    @property
+    def compiled(self) -> bool:
+        return self.compilation.compiled
+
     def current(self, on_host: bool) -> int:
-        module, compiled = self.module, self.compiled
-        if self.role == "backward" and (node := torch._C._current_autograd_node()) is not None:
-            module, compiled = self._node_owners[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1]
-        key = (self.role, module, compiled, on_host)
+        module, how = self._node_owner() if self.role == "backward" else (self.module, self.compilation)
+        key = (self.role, module, how, on_host)
         if key not in self._ids:
-            self._ids[key] = self._trace.scope_id(Scope(*key))
+            self._ids[key] = self._trace.scope_id(Scope(self.role, module, how.compiled, on_host, how.replayed))
         return self._ids[key]
 
     def name(self, model: nn.Module) -> None:
@@ -63,9 +75,9 @@ class Scopes:
                 self._paths[id(module)] = (weakref.ref(module), path)
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
-        outer = self.compiled
-        self._move_to(self.module, True)
+    def compiling(self, compilation: Compilation) -> Iterator[None]:
+        outer = self.compilation
+        self._move_to(self.module, compilation)
         try:
             yield
         finally:
@@ -80,10 +92,17 @@ class Scopes:
         entry = self._paths.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
 
-    def _move_to(self, module: str, compiled: bool) -> None:
-        self.module, self.compiled = module, compiled
+    def _node_owner(self) -> tuple[str, Compilation]:
+        """Where the running autograd node was made. Compiled code never adds to a weight's gradient itself."""
+        node = torch._C._current_autograd_node()
+        if node is None or isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            return self.module, EAGER
+        return self._node_owners[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1]
+
+    def _move_to(self, module: str, compilation: Compilation) -> None:
+        self.module, self.compilation = module, compilation
         self._first_nodes.append(torch._C._autograd._get_sequence_nr())
-        self._node_owners.append((module, compiled))
+        self._node_owners.append((module, compilation))
 
     @contextmanager
     def _playing(self, role: Role) -> Iterator[None]:
@@ -102,17 +121,17 @@ class Scopes:
 
         def call_inner(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             outer = self.module
-            self._move_to(self._path(module) or outer or type(module).__name__, self.compiled)
+            self._move_to(self._path(module) or outer or type(module).__name__, self.compilation)
             try:
                 return call(module, *args, **kwargs)
             finally:
-                self._move_to(outer, self.compiled)
+                self._move_to(outer, self.compilation)
 
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self.role in ("forward", "evaluation", "recompute"):
                 return call_inner(module, args, kwargs)
             if self.role == "backward":
-                with self._playing("recompute"):
+                with self._playing("recompute"), self.compiling(self._node_owner()[1]):
                     return call_inner(module, args, kwargs)
             if not listener.is_model(module):
                 return call(module, *args, **kwargs)

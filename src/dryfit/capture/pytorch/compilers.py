@@ -1,6 +1,7 @@
 """Run compiled and scripted code eagerly, noting what `torch.compile` covered."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,31 @@ import torch
 from torch import nn
 
 from dryfit.capture.guesses import Guesses
-from dryfit.instrument.scopes import Scopes
+from dryfit.instrument.scopes import EAGER, Compilation, Scopes
 from dryfit.script.patching import after_import
 
 
+# torch._inductor.list_mode_options() gives these "triton.cudagraphs".
+_MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+
+
 def install(scopes: Scopes, guesses: Guesses) -> None:
-    def marked(function: Callable[..., Any]) -> Callable[..., Any]:
+    _follow_compile(scopes, guesses)
+    _skip_exports(guesses)
+
+
+def _compilation(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Compilation:
+    """Any backend but Inductor is taken to run the eager kernels, as those for debugging do."""
+    if backend not in (None, "inductor"):
+        return Compilation(replayed=backend == "cudagraphs")
+    return Compilation(True, mode in _MODES_WITH_CUDA_GRAPHS or bool(options and options.get("triton.cudagraphs")))
+
+
+def _follow_compile(scopes: Scopes, guesses: Guesses) -> None:
+    def marked(function: Callable[..., Any], compilation: Compilation) -> Callable[..., Any]:
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            with scopes.compiling():
+            with scopes.compiling(compilation):
                 return function(*args, **kwargs)
 
         return run
@@ -28,17 +45,35 @@ def install(scopes: Scopes, guesses: Guesses) -> None:
 
         class Compiled(OptimizedModule):
             def _initialize(self) -> None:
-                self.forward = marked(self._orig_mod.__call__)
+                self.forward = marked(self._orig_mod.__call__, self.dynamo_ctx.compilation)  # type: ignore[attr-defined]
 
         return Compiled
 
-    def compile_(model: Any = None, *, disable: bool = False, **_options: Any) -> Any:
-        if model is None:
-            return functools.partial(compile_, disable=disable)
-        if disable:
-            return model
-        return wrapper_type()(model, _Context()) if isinstance(model, nn.Module) else marked(model)
+    def wrapped(target: Any, compilation: Compilation) -> Any:
+        if isinstance(target, nn.Module):
+            return wrapper_type()(target, _Context(compilation))
+        return marked(target, compilation)
 
+    def compile_(model: Any = None, **settings: Any) -> Any:
+        if model is None:
+            return functools.partial(compile_, **settings)
+        if settings.get("disable"):
+            return model
+        backend = settings.get("backend")
+        if backend not in (None, "inductor", "cudagraphs") and "eager" not in str(backend):
+            guesses.add(f"the backend {getattr(backend, '__name__', backend)} is taken to run the eager kernels")
+        return wrapped(model, _compilation(backend, settings.get("mode"), settings.get("options")))
+
+    def disable(fn: Any = None, *_args: Any, **_options: Any) -> Any:
+        if fn is None:
+            return disable
+        return marked(fn, EAGER) if inspect.isroutine(fn) else fn
+
+    torch.compile = compile_
+    torch.compiler.disable = disable
+
+
+def _skip_exports(guesses: Guesses) -> None:
     def skipped_export(*_args: Any, **_kwargs: Any) -> None:
         guesses.add("exporting the model was skipped")
 
@@ -47,7 +82,6 @@ def install(scopes: Scopes, guesses: Guesses) -> None:
             target.__dict__.setdefault("save", skipped_export)
         return target
 
-    torch.compile = compile_
     torch.jit.script = torch.jit.trace = torch.jit.freeze = unscripted  # type: ignore[assignment]
     torch.jit.save = skipped_export
     after_import("torch.onnx", lambda onnx: setattr(onnx, "export", skipped_export))
@@ -58,3 +92,6 @@ class _Context:
 
     callback = None
     compiler_config = None
+
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation = compilation

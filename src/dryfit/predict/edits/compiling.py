@@ -1,0 +1,31 @@
+"""Compile the model. Only the scopes change here: ``fusion`` works out the kernels, for each kind of device."""
+
+from msgspec.structs import replace
+
+from dryfit.predict.edits.edit import Edit, at
+from dryfit.records.graph import Scope, Sites
+from dryfit.records.plan import Change
+from dryfit.records.workload import GraphPhase
+
+
+def compiled(phase: GraphPhase) -> Edit | None:
+    graph = phase.graph
+    in_model = list(filter(_in_model, graph.scopes))
+    if not in_model or any(scope.compiled for scope in in_model):
+        return None
+    scopes = tuple(replace(scope, compiled=True) if _in_model(scope) else scope for scope in graph.scopes)
+    # Fused kernels round less often and in another order, and dropout draws other numbers.
+    change = Change("compile", _words(graph.sites), changes_numerics=True)
+    return Edit(replace(phase, graph=replace(graph, scopes=scopes)), change)
+
+
+def _in_model(scope: Scope) -> bool:
+    return bool(scope.module) and scope.role in ("forward", "evaluation", "backward", "recompute")
+
+
+def _words(sites: Sites) -> str:
+    if sites.framework == "trainer":
+        return f"pass torch_compile=True to TrainingArguments{at(sites.settings)}"
+    if sites.framework == "lightning":
+        return f"pass torch.compile(model) to the Trainer{at(sites.settings)}"
+    return f"set model = torch.compile(model) before its first call{at(sites.model)}"
