@@ -71,8 +71,17 @@ FITTED = {
     "mlp-tiny-sgd": "mlp --batch 8 --width 16 --depth 12 --classes 10 --optimizer sgd",
     "mlp-tiny-bf16": "mlp --batch 8 --width 16 --depth 12 --classes 10 --optimizer fused --bf16",
     "mlp-tiny-inference": "mlp --batch 8 --width 16 --depth 12 --classes 10 --infer",
+    "mlp-shallow": "mlp --batch 8 --width 16 --depth 1 --classes 10",
+    "mlp-shallow-sgd": "mlp --batch 8 --width 16 --depth 1 --classes 10 --optimizer sgd",
+    "mlp-deep-fused": "mlp --batch 8 --width 16 --depth 48 --classes 10 --optimizer fused",
+    "mlp-deep-foreach": "mlp --batch 8 --width 16 --depth 48 --classes 10 --optimizer foreach",
+    "mlp-deep-inference": "mlp --batch 8 --width 16 --depth 48 --classes 10 --infer --bf16",
+    "gru-tiny-inference": "gru --batch 2 --length 32 --width 16 --depth 1 --classes 10 --infer",
+    "bloom-tiny": "decoder.bloom --batch 1 --length 8 --width 64 --depth 6 --classes 50 --optimizer fused",
     "words": "words --batch 512 --length 16 --width 128 --classes 100000",
     "words-small": "words --batch 2048 --length 32 --width 48 --classes 8000 --optimizer sgd",
+    "assorted": "assorted --batch 1024 --width 1024 --optimizer sgd",
+    "assorted-small": "assorted --batch 256 --width 256 --optimizer sgd",
 }
 
 

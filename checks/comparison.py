@@ -6,21 +6,21 @@ from collections.abc import Iterable
 from data_file import Agreement, JobPrediction, KernelPrediction
 from msgspec.structs import replace
 
+from dryfit.calibrate.expectation import expect
 from dryfit.calibrate.readings import JobReading, KernelReading, Memory, Setup
 from dryfit.hardware.local import local_machine
 from dryfit.hardware.specs import Machine
 from dryfit.predict.estimate import estimate
-from dryfit.predict.execution import execute
-from dryfit.records.graph import SYNCHRONIZE, TO_DEVICE, TO_HOST, Call, Graph, Op, Operand, Scope, Span
-from dryfit.records.workload import Capture, GraphPhase, Length, Loader, Workload
-
-# A pinning loader is how a Workload says that its batches are in pinned memory.
-_PINNING_LOADER = Loader("", 0, 0, 0, 0, 0, workers=0, pin_memory=True)
+from dryfit.records.graph import SYNCHRONIZE, TO_DEVICE, TO_HOST, Call, Operand
+from dryfit.records.workload import Capture, Workload
 
 
 def machine_for(setup: Setup) -> Machine | None:
-    """This machine as torch uses it, or ``None`` if that is a GPU with no figures in the catalog."""
-    machine = local_machine()
+    """This machine as torch uses it, or ``None`` if that is a GPU with no figures in the catalog.
+
+    It is not calibrated, since the check is of what a first plan would say.
+    """
+    machine = replace(local_machine(), calibration=None)
     if setup.gpu is None:
         return replace(machine, gpu=None, gpus=0, cores=min(machine.cores, setup.threads))
     return machine if machine.gpu else None
@@ -36,21 +36,7 @@ def predict_job(workload: Workload, machine: Machine) -> JobPrediction:
 
 
 def predict_kernel(reading: KernelReading, machine: Machine) -> KernelPrediction:
-    """As a job whose every step is these calls, so that the cost model is the very one that plans use."""
-    calls = reading.calls
-    ops = tuple(Op(at, 0, (-1,) * len(call.inputs), (-1,) * len(call.outputs)) for at, call in enumerate(calls))
-    phase = GraphPhase(
-        Graph(calls, (Scope("forward"),), ops, buffers=(), spans=(Span(0, len(ops), "step", 1),)),
-        Length(1, "step", "one repeat"),
-        trains=False,
-        parameters=0,
-        trainable_parameters=0,
-        loaders=(_PINNING_LOADER,) if reading.pinned else (),
-        tf32_matmul=reading.precision == "tf32",
-        tf32_convolution=reading.precision == "tf32",
-    )
-    timeline = execute(phase, "step", machine).timeline
-    return KernelPrediction(timeline.unhindered_seconds, float(timeline.host.sum()), float(timeline.device.sum()))
+    return KernelPrediction(*expect(reading.calls, machine, tf32=reading.precision == "tf32", pinned=reading.pinned))
 
 
 def compare_ops(reading: JobReading, capture: Capture) -> Agreement:

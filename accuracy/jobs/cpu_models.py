@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class Task(NamedTuple):
@@ -170,7 +171,35 @@ def _unet(size: Namespace) -> Task:
     return Task(model, _images(size), _labels(size, size.length, size.length))
 
 
+class _Assorted(nn.Module):
+    """Operators that the other fitted jobs leave out, each forward and backward."""
+
+    def __init__(self, size: Namespace) -> None:
+        super().__init__()
+        self.rows = nn.Parameter(torch.rand(size.batch, size.width))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows, square = self.rows, self.rows[:128, :128]
+        results = (
+            *(rows.exp(), rows.log1p(), rows.sin(), rows.erf(), rows.rsqrt(), rows**1.5, rows.abs(), rows.clamp(0.5)),
+            *(functional.softplus(rows), functional.mish(rows), functional.glu(rows), functional.normalize(rows)),
+            *(rows.where(rows > 0.5, 0), rows.masked_fill(rows > 0.5, 0), rows.tril(), rows.flip(1), rows.roll(1, 1)),
+            *(rows.cumsum(1), rows.amax(1), rows.max(1).values, rows.var(1), rows.mean(0), rows.logsumexp(1)),
+            *(rows.gather(1, ids), rows[ids[:, 0] % len(rows)], rows.scatter_add(1, ids, rows), rows.t().contiguous()),
+            *(rows[:64].sort().values, rows.topk(4).values, torch.fft.rfft(rows).real, torch.linalg.inv(square)),
+            *(rows * torch.randn_like(rows), rows * torch.rand_like(rows), functional.rms_norm(rows, rows.shape[1:])),
+            *(square.half() @ square.half(), rows[:256].double() @ rows[:256].double().t()),
+        )
+        return torch.stack([result.float().sum() for result in results])
+
+
+def _assorted(size: Namespace) -> Task:
+    model, ids = _Assorted(size), torch.randint(size.width, (size.batch, size.width))
+    return Task(model, ids, torch.zeros(36))
+
+
 _OWN = {
+    "assorted": _assorted,
     "autoencoder": _autoencoder,
     "generator": _generator,
     "gru": lambda size: _language_task(_Recurrent(size, nn.GRU, size.classes), size),

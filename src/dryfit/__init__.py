@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from dryfit.errors import DryfitError, ScriptError
 
 if TYPE_CHECKING:
-    from dryfit.api import catalog, plan
+    from dryfit.api import catalog, machine, plan
 
-__all__ = ["DryfitError", "ScriptError", "catalog", "plan"]
+__all__ = ["DryfitError", "ScriptError", "catalog", "machine", "plan"]
 
 
 def __getattr__(name: str) -> object:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from dryfit.errors import DryfitError
+from dryfit.hardware.calibration_file import stored_for
+from dryfit.hardware.local import local_machine
 from dryfit.hardware.resolve import file_named_by
 from dryfit.hardware.search import search
 from dryfit.planner.request import Amount, Request, parse_request
@@ -16,7 +18,7 @@ from dryfit.records.files import is_saved_workload, load_workload, save_workload
 from dryfit.records.plan import Plan
 from dryfit.records.workload import Workload
 from dryfit.report.next_command import Invocation, option_words
-from dryfit.report.results import CatalogResult, PlanResult
+from dryfit.report.results import CatalogResult, MachineResult, PlanResult
 from dryfit.script.command import Script
 from dryfit.units import parse_seconds
 
@@ -81,6 +83,25 @@ def plan(
     if json_path:
         write_atomically(json_path, planned.to_json().encode())
     return planned
+
+
+def machine(
+    *, calibrate: bool = False, json: PathLike | None = None, on_progress: Callable[[str], None] | None = None
+) -> MachineResult:
+    """Say what this machine is good for. ``calibrate`` first measures it, in under a minute, for later plans."""
+    from dryfit.calibrate import calibrating
+    from dryfit.calibrate.profile import profile_of
+
+    json_path = None if json is None else Path(json).expanduser()
+    if json_path:
+        check_destination(json_path)
+    if calibrate:
+        calibrating.calibrate(local_machine(), on_progress or (lambda _: None))
+    local = local_machine()
+    result = MachineResult(profile_of(local, stored_for(local)))
+    if json_path:
+        write_atomically(json_path, result.to_json().encode())
+    return result
 
 
 def catalog(*words: str) -> CatalogResult:

@@ -68,6 +68,15 @@ class KernelReading(Struct, frozen=True, kw_only=True, tag="kernel", tag_field="
     """Likewise, the time to run them when all are already queued."""
 
 
+class ProbeReading(Struct, frozen=True, tag="probe", tag_field="kind"):
+    part: Literal["cpu", "gpu"]
+    kernel: KernelReading
+    """Named after the factor of a calibration that it measures."""
+    others_vcpus: float
+    """How many of the vCPUs that it could use were busy with other programs."""
+    torch_version: str
+
+
 class Gap(Struct, frozen=True, tag="gap", tag_field="kind"):
     """Something that was not measured."""
 
@@ -76,4 +85,4 @@ class Gap(Struct, frozen=True, tag="gap", tag_field="kind"):
     reason: str
 
 
-Reading = Setup | JobReading | KernelReading | Gap
+Reading = Setup | JobReading | KernelReading | ProbeReading | Gap

@@ -1,6 +1,7 @@
 """Really run a script for some steps: its peak of memory, its step time, and the calls of one step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,28 +18,43 @@ from dryfit.script.execution import run_as_main
 # Enough for the optimizer to make its state, and for the allocator's cache to settle.
 _WARM_UP_STEPS = 5
 
+Result = TypeVar("Result")
 
-class _Measured(BaseException):
+
+class _Observed(BaseException):
     """Ends the script, past any ``except Exception`` of its own."""
 
-    def __init__(self, reading: JobReading) -> None:
-        self.reading = reading
+    def __init__(self, result: Any) -> None:
+        self.result = result
 
 
 def run_job(script: Script, device: torch.device, timed_seconds: float) -> JobReading:
-    """Takes over this process. A step lasts from one call of the script's model to the next."""
     with watch_peaks(device) as read_peaks:
-        observer = _observe(device, timed_seconds, read_peaks)
-        _before_each_pass(lambda: next(observer))
+        return run_observed(script, _observe(device, timed_seconds, read_peaks))
+
+
+def run_observed(script: Script, observer: Generator[None, None, Result]) -> Result:
+    """Takes over this process. The script runs one step, from a call of its model to the next, at each yield."""
+
+    def advance() -> None:
         try:
-            run_as_main(script, None)
-        except _Measured as measured:
-            return measured.reading
+            next(observer)
+        except StopIteration as finished:
+            raise _Observed(finished.value) from None
+
+    _before_each_pass(advance)
+    try:
+        run_as_main(script, None)
+    except _Observed as observed:
+        result: Result = observed.result
+        return result
     raise ScriptError(f"{script.target} ended before it had run enough steps to be measured.")
 
 
-def _observe(device: torch.device, timed_seconds: float, read_peaks: Callable[[], Memory]) -> Iterator[None]:
-    """The script runs one step at each yield. No measurement overlaps another, which it would disturb."""
+def _observe(
+    device: torch.device, timed_seconds: float, read_peaks: Callable[[], Memory]
+) -> Generator[None, None, JobReading]:
+    """No measurement overlaps another, which it would disturb."""
     for _ in range(_WARM_UP_STEPS):
         yield
     memory = read_peaks()
@@ -46,7 +62,7 @@ def _observe(device: torch.device, timed_seconds: float, read_peaks: Callable[[]
     # Compiled kernels bypass the dispatcher, and a dry run too records compiled code as it is written.
     with torch.compiler.set_stance("force_eager"), OpStream(device) as stream:
         yield
-    raise _Measured(JobReading(step, memory, stream.counted()))
+    return JobReading(step, memory, stream.counted())
 
 
 def _before_each_pass(callback: Callable[[], None]) -> None:

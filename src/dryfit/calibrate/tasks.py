@@ -38,7 +38,17 @@ class TimeKernels(Struct, frozen=True, tag=True):
     """For each case."""
 
 
-Task = Probe | RunJob | TimeKernels
+class TimeProbes(Struct, frozen=True, tag=True):
+    """Yields a ``ProbeReading`` or a ``Gap`` for each of the calibration's probes in each round."""
+
+    threads: int
+    with_gpu: bool
+    rounds: int
+    timed_seconds: float
+    """For each probe."""
+
+
+Task = Probe | RunJob | TimeKernels | TimeProbes
 
 
 def measure(name: str, task: Task, timeout_seconds: float) -> Iterator[Reading]:
@@ -46,7 +56,7 @@ def measure(name: str, task: Task, timeout_seconds: float) -> Iterator[Reading]:
 
     The worker rests while the caller handles a reading, so that the two never compete for a core.
     """
-    command = [sys.executable, "-m", "dryfit.calibrate.worker", msgspec.json.encode(task).decode()]
+    command = [sys.executable, "-P", "-m", "dryfit.calibrate.worker", msgspec.json.encode(task).decode()]
     deadline = time.monotonic() + timeout_seconds
     with (
         tempfile.TemporaryFile() as errors,

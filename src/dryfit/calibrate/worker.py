@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from dryfit.calibrate.kernels.bench import time_family
 from dryfit.calibrate.probe import probe
-from dryfit.calibrate.readings import Reading
+from dryfit.calibrate.probing import time_probes
+from dryfit.calibrate.readings import Gap, Reading
 from dryfit.calibrate.real_run import run_job
-from dryfit.calibrate.tasks import Probe, RunJob, Task, TimeKernels
+from dryfit.calibrate.tasks import Probe, RunJob, Task, TimeKernels, TimeProbes
 from dryfit.script.command import Script
 
 
@@ -24,6 +26,11 @@ def perform(task: Task) -> Iterator[Reading]:
             yield run_job(Script.parse(words), device, timed_seconds)
         case TimeKernels(family, shrunk, timed_seconds):
             yield from time_family(family, device, shrunk, timed_seconds)
+        case TimeProbes(with_gpu=True) if device.type == "cpu":
+            yield Gap("gpu", "skipped", f"torch {torch.__version__} sees no GPU")
+            yield from time_probes(replace(task, with_gpu=False), device)
+        case TimeProbes():
+            yield from time_probes(task, device)
 
 
 def main() -> None:

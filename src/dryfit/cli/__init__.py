@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from dryfit.cli import catalog, plan
+from dryfit.cli import catalog, machine, plan
 from dryfit.errors import DryfitError
 from dryfit.report.page import legible
 
-_COMMANDS = {"plan": plan, "catalog": catalog}
+_COMMANDS = {"plan": plan, "machine": machine, "catalog": catalog}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 

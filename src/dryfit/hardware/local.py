@@ -4,12 +4,14 @@ import math
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
 from dryfit.hardware import catalog, cgroup
+from dryfit.hardware.calibration_file import stored_for
 from dryfit.hardware.local_cpu import local_cpu
 from dryfit.hardware.specs import Gpu, Machine
 
@@ -35,10 +37,33 @@ def cpu_name() -> str:
 
 
 def local_machine() -> Machine:
-    cpu = local_cpu()
+    """With its calibration, if there is one that holds for it as it now is."""
+    machine = _as_probed()
+    file, problem = stored_for(machine)
+    if problem:
+        return replace(machine, assumed=(*machine.assumed, f"its stored calibration does not hold, since {problem}"))
+    return replace(machine, calibration=file.calibration) if file else machine
+
+
+def allowed_cores() -> float:
+    """The physical cores that this process may run on, whatever its quota of their time."""
     threads = psutil.cpu_count() or 1
-    threads_per_core = threads / (psutil.cpu_count(logical=False) or threads)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
+    return max(_allowed_vcpus() * (psutil.cpu_count(logical=False) or threads) / threads, 1)
+
+
+def gpu_busy_percent() -> int:
+    """Of the last moment, the time in which the first visible GPU ran any program's kernels. Zero if unknown."""
+    with suppress(OSError, subprocess.SubprocessError, LookupError, ValueError):
+        return int(_ask(f"--id={_visible(_cards())[0].uuid}", "--query-gpu=utilization.gpu")[0])
+    return 0
+
+
+def _allowed_vcpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+
+
+def _as_probed() -> Machine:
+    cpu = local_cpu()
     quota = cgroup.cpu_limit() or math.inf
     ram_bytes = psutil.virtual_memory().total
     gpu, gpus, unusable_gpu = _gpus()
@@ -46,8 +71,8 @@ def local_machine() -> Machine:
     return Machine(
         id="local",
         cpu=cpu,
-        vcpus=math.ceil(min(allowed, quota)),
-        cores=min(max(allowed / threads_per_core, 1), quota),
+        vcpus=math.ceil(min(_allowed_vcpus(), quota)),
+        cores=min(allowed_cores(), quota),
         ram_bytes=min(ram_bytes, cgroup.memory_limit_bytes() or ram_bytes),
         storage_gb_per_second=_STORAGE_GB_PER_SECOND,
         gpu=gpu,
@@ -75,12 +100,17 @@ def _gpus() -> tuple[Gpu | None, int, str | None]:
 
 
 def _cards() -> list[_Card]:
+    rows = (line.split(", ") for line in _ask("--query-gpu=index,uuid,name,memory.total,mig.mode.current"))
+    return [_Card(*row) for row in rows if len(row) == len(_Card._fields)]
+
+
+def _ask(*query: str) -> list[str]:
     if not (program := shutil.which("nvidia-smi")):
         return []
-    query = ["--query-gpu=index,uuid,name,memory.total,mig.mode.current", "--format=csv,noheader,nounits"]
-    answer = subprocess.run([program, *query], capture_output=True, text=True, check=True, timeout=_NVIDIA_SMI_SECONDS)
-    rows = (line.split(", ") for line in answer.stdout.splitlines())
-    return [_Card(*row) for row in rows if len(row) == len(_Card._fields)]
+    command = [program, *query, "--format=csv,noheader,nounits"]
+    return subprocess.check_output(
+        command, stderr=subprocess.DEVNULL, text=True, timeout=_NVIDIA_SMI_SECONDS
+    ).splitlines()
 
 
 def _visible(cards: list[_Card]) -> list[_Card]:

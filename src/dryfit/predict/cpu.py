@@ -1,72 +1,83 @@
-"""What kernels cost on the cores of a machine."""
+"""What each call costs on the cores of a machine. docs/cpu.md gives the method."""
 
 import numpy as np
 
 from dryfit.hardware.calibration import Calibration
 from dryfit.hardware.specs import Cpu
-from dryfit.predict.constants import CpuConstants, constants
-from dryfit.predict.kernels.kernel import ATTENTION, PRODUCTS, Family
+from dryfit.predict.cpu_constants import CpuConstants, cpu_constants
+from dryfit.predict.cpu_footprint import footprint_of
+from dryfit.predict.cpu_loops.loop import PAGE_BYTES, Code
+from dryfit.predict.cpu_loops.rules import LoopTable, tabulate
+from dryfit.predict.cpu_rates import CpuRates, cpu_rates
 from dryfit.predict.memo import by_identity
-from dryfit.predict.table import PRECISIONS, Floats, KernelCosts, KernelTable, kernel_table
+from dryfit.predict.table import Floats, KernelCosts
 from dryfit.records.graph import Graph
 
-# at::internal::GRAIN_SIZE elements, each read and written as fp32: ATen gives a thread no less.
-_GRAIN_BYTES = 32_768 * 8
-# The matrix libraries give a thread some tens of microseconds of work at least.
-_GRAIN_FLOPS = 2e6
+_UNCALIBRATED = Calibration()
+_IS_SETUP = np.array([code.name.endswith("_SETUP") for code in Code])
+
+
+@by_identity(2048)
+def cpu_call_costs(graph: Graph, cpu: Cpu, cores: float, calibration: Calibration | None) -> KernelCosts:
+    """For each of the graph's calls. torch runs a thread on each physical core."""
+    model, table, footprint = cpu_constants(), loop_table(graph, cores < 2), footprint_of(graph)
+    # glibc gives the top of its heap back to the system when a step ends, and faults it in again in the next.
+    refaults = table.heap_bytes / PAGE_BYTES * footprint.growing_share * model.memory.refault_share
+    return call_costs(table, refaults, footprint.live_bytes, _rates(cpu, cores, calibration), model)
+
+
+@by_identity(128)
+def loop_table(graph: Graph, one_thread: bool) -> LoopTable:
+    return tabulate(graph.calls, one_thread)
 
 
 @by_identity(256)
-def cpu_call_costs(graph: Graph, cpu: Cpu, cores: float, calibration: Calibration | None) -> KernelCosts:
-    """For each of the graph's calls."""
-    table = kernel_table(graph)
-    return KernelCosts(*map(table.per_call, cpu_costs(table, cpu, cores, constants().cpu)))
+def _rates(cpu: Cpu, cores: float, calibration: Calibration | None) -> CpuRates:
+    return cpu_rates(cpu, cores, (calibration or _UNCALIBRATED).cpu, cpu_constants())
 
 
-def cpu_costs(table: KernelTable, cpu: Cpu, cores: float, model: CpuConstants) -> KernelCosts:
-    """torch runs a thread on each physical core. Transfers are free, since the data is already there."""
-    threads = np.clip(np.maximum(table.moved_bytes / _GRAIN_BYTES, table.flops / _GRAIN_FLOPS), 1, max(cores, 1))
-    # Random numbers are drawn under the generator's lock.
-    threads[table.among(Family.RANDOM)] = 1
-    speedup = threads / (1 + model.scaling.serial_share * (threads - 1))
-    launches = table.launches * ~table.among(Family.TRANSFER)
-    bandwidth = _bytes_per_second(table, cpu, cores, speedup, model)
-    costs = KernelCosts.overlapping(
-        model.kernels.fork_seconds * np.log2(threads) * launches,
-        table.flops / (_core_flops_per_second(table, cpu, model) * speedup) * launches,
-        table.moved_bytes / (bandwidth * model.bandwidth.by_family()[table.family]) * launches,
+def call_costs(
+    table: LoopTable, refaults: Floats, live_bytes: float, rates: CpuRates, model: CpuConstants
+) -> KernelCosts:
+    """``refaults`` are each call's page faults beyond those in the table."""
+    threads = np.clip(table.tasks, 1, rates.most_threads[table.code])
+    speedup = _speedup(threads, model)
+    working = table.operations * rates.operation_seconds[table.code, table.precision] / speedup
+    is_setup, is_fault = _IS_SETUP[table.code], table.code == Code.PAGE_FAULT
+    call_bytes = table.per_call(table.moved_bytes)
+    moving = table.moved_bytes * _byte_seconds(call_bytes[table.call], live_bytes, threads, rates, model)
+    starting = working * is_setup + table.forks * np.log2(threads) * rates.fork_seconds
+    launch, compute, memory = (
+        table.per_call(each) for each in KernelCosts.overlapping(starting, working * ~(is_setup | is_fault), moving)
     )
-    # oneDNN reorders images into blocks of channels, and back.
-    reordering = 2 * table.relayout_bytes / bandwidth
-    page_faults = table.fresh_bytes / (1e9 * model.kernels.page_fault_gb_per_second * cpu.scalar_speed * speedup)
-    return costs._replace(memory=costs.memory + reordering + page_faults * (launches > 0))
+    faults = refaults + table.per_call(table.operations * is_fault)
+    fault_seconds = (
+        rates.operation_seconds[Code.PAGE_FAULT, 0] / _speedup(rates.most_threads[Code.PAGE_FAULT], model)
+        + rates.unmap_seconds
+    )
+    # A kernel that sweeps a core's own cache leaves the interpreter's code and data to be fetched again.
+    refetching = rates.refetch_seconds * -np.expm1(-call_bytes / (2**20 * model.memory.private_cache_mib))
+    return KernelCosts(launch + refetching, compute, memory + faults * fault_seconds)
 
 
-def _core_flops_per_second(table: KernelTable, cpu: Cpu, model: CpuConstants) -> Floats:
-    """A type with no instructions of its own is widened to fp32."""
-    fp32 = cpu.flops_per_cycle["fp32"]
-    per_cycle = {"fp64": fp32 / 2} | cpu.flops_per_cycle
-    matrix = np.array([per_cycle.get(name, fp32) for name in PRECISIONS])[table.precision]
-    vector = min(fp32, model.scaling.vector_flops_per_cycle)
-    if cpu.architecture.startswith("zen"):
-        # torch sends fp32 products to MKL, which uses AVX-512 only on Intel's CPUs.
-        matrix[table.among(Family.MATMUL, *ATTENTION) & table.has_precision("fp32")] = vector
-    rows, columns, depth = (np.maximum(size, 1) for size in (table.rows, table.columns, table.depth))
-    # Faster matrix units need larger products to hide the packing of their operands.
-    packing = 1 + model.kernels.half_rate_side * matrix / fp32 * (1 / rows + 1 / columns + 1 / depth) / 3
-    peak = 1e9 * cpu.all_core_ghz * np.where(table.among(*PRODUCTS), matrix / packing, vector)
-    if "fp16" not in cpu.flops_per_cycle:
-        # Neither MKL nor oneDNN takes these, which leaves torch's own plain loops.
-        peak[table.among(*PRODUCTS) & table.has_precision("fp16")] /= model.kernels.emulated_fp16_slowdown
-    return peak * model.compute.by_family()[table.family]
+def _speedup(threads: Floats | float, model: CpuConstants) -> Floats | float:
+    return threads / (1 + model.threads.serial_share * (threads - 1))
 
 
-def _bytes_per_second(table: KernelTable, cpu: Cpu, cores: float, speedup: Floats, model: CpuConstants) -> Floats:
-    sockets = cores / cpu.cores
-    claimed_sockets = max(sockets, min(sockets * model.scaling.slice_burst, 1))
-    channels = cpu.memory_gb_per_second * model.scaling.socket_bandwidth_share * claimed_sockets
-    from_memory = np.minimum(model.kernels.core_gb_per_second * cpu.scalar_speed * speedup, channels)
-    from_cache = model.kernels.cache_gb_per_second * cpu.scalar_speed * speedup
-    cached = np.exp(-table.moved_bytes / (cpu.l3_mib * 2**20 * claimed_sockets))
-    rate: Floats = 1e9 / (cached / from_cache + (1 - cached) / from_memory)
-    return rate
+def _byte_seconds(
+    call_bytes: Floats, live_bytes: float, threads: Floats, rates: CpuRates, model: CpuConstants
+) -> Floats:
+    """The core's own cache keeps up with any loop. What misses it comes from the shared cache or from memory."""
+    private_bytes = 2**20 * model.memory.private_cache_mib * threads
+    in_private, in_shared = (
+        _held_share(call_bytes, live_bytes, size, model) for size in (private_bytes, private_bytes + rates.cache_bytes)
+    )
+    from_memory = np.minimum(rates.core_memory_bytes_per_second * threads, rates.memory_bytes_per_second)
+    return (in_shared - in_private) / (rates.core_cache_bytes_per_second * threads) + (1 - in_shared) / from_memory
+
+
+def _held_share(call_bytes: Floats, live_bytes: float, cache_bytes: Floats, model: CpuConstants) -> Floats:
+    """Some of a call's operands were touched just before it. The rest are there only if the whole step fits."""
+    reuse = model.memory.reuse_share
+    share: Floats = np.exp(-call_bytes / cache_bytes) * (reuse + (1 - reuse) * np.exp(-live_bytes / cache_bytes))
+    return share

@@ -1,30 +1,75 @@
-"""What it costs the host to issue each op: Python, autograd and the dispatcher."""
+"""What it costs the host to issue each op: Python, modules, autocast, autograd, the optimizer and the dispatcher."""
+
+from typing import get_args
 
 import numpy as np
+from msgspec.structs import astuple
 
 from dryfit.hardware.calibration import Calibration
 from dryfit.hardware.specs import Cpu
-from dryfit.predict.constants import constants
+from dryfit.predict.cpu_constants import Dispatch, cpu_constants
 from dryfit.predict.memo import by_identity
 from dryfit.predict.schedule import schedule_of
-from dryfit.predict.table import Floats, kernel_table
-from dryfit.records.graph import Activity, Graph
+from dryfit.predict.table import Floats, Indices, Mask
+from dryfit.records.graph import Activity, Call, Graph, Role
 
-# Only operators on lists have more operands than this.
-_ORDINARY_OPERANDS = 12
+_ROLES = get_args(Role)
 
 
 def dispatch_seconds(graph: Graph, activity: Activity, cpu: Cpu, calibration: Calibration | None) -> Floats:
     """For each op of the schedule."""
-    return _at_unit_speed(graph, activity) / cpu.scalar_speed
+    return _at_unit_speed(graph, activity) / (cpu.scalar_speed * (calibration.cpu.host if calibration else 1))
 
 
-@by_identity(96)
+@by_identity(256)
 def _at_unit_speed(graph: Graph, activity: Activity) -> Floats:
-    schedule, table, model = schedule_of(graph, activity), kernel_table(graph), constants().dispatch
-    launches = table.per_call(table.launches)
-    operands = np.array([len(call.inputs) + len(call.outputs) for call in graph.calls])
-    lists = model.list_member_seconds * np.maximum(operands - _ORDINARY_OPERANDS, 0)
-    eager = np.where(launches > 0, model.op_seconds, model.view_seconds) + lists
-    compiled = model.compiled_seconds * (launches > 0) + lists
-    return np.where(schedule.compiled, schedule.per_op(compiled), schedule.per_op(eager))
+    seconds: Floats = np.array(astuple(cpu_constants().dispatch)) @ host_events(graph, activity)
+    return seconds
+
+
+def host_events(graph: Graph, activity: Activity) -> Floats:
+    """A row for each field of ``Dispatch``: how often each op of the schedule pays it."""
+    schedule = schedule_of(graph, activity)
+    scope = _scope_of_each_op(graph, activity)
+    role = np.array([*(_ROLES.index(each.role) for each in graph.scopes), -1])[scope]
+    names = {name: index for index, name in enumerate({each.module for each in graph.scopes})}
+    module = np.array([*(names[each.module] for each in graph.scopes), -1])[scope]
+    traits = np.array([*map(_traits, graph.calls), (0, 0, 0, 0)], np.float64)
+    is_view, is_kernel, is_cast, members = traits[schedule.call].T
+    eager = ~schedule.compiled
+    is_op = (is_view + is_kernel) * eager
+    events = {
+        "view_seconds": is_view * eager,
+        "op_seconds": is_kernel * eager,
+        "graph_node_seconds": is_op * _among(role, "forward", "recompute"),
+        "backward_seconds": is_op * _among(role, "backward"),
+        "optimizer_seconds": is_op * _among(role, "optimizer"),
+        "list_member_seconds": members,
+        "cast_seconds": is_cast * eager,
+        "module_seconds": is_op * _changes(module) * _among(role, "forward", "recompute", "evaluation"),
+        "pass_seconds": _changes(role) * _among(role, "backward", "optimizer"),
+        "compiled_seconds": is_kernel * schedule.compiled,
+    }
+    return np.array([events[name] * ~schedule.replayed for name in Dispatch.__struct_fields__], np.float64)
+
+
+def _scope_of_each_op(graph: Graph, activity: Activity) -> Indices:
+    """The blank op that closes each span of the schedule has none."""
+    spans = [span for span in graph.spans if span.activity == activity and span.repeats > 0]
+    scopes = ([*(op.scope for op in graph.ops[span.start : span.stop]), len(graph.scopes)] for span in spans)
+    return np.array([scope for span in scopes for scope in span], np.intp)
+
+
+def _traits(call: Call) -> tuple[bool, bool, bool, int]:
+    takes_lists = call.name.startswith(("aten._foreach_", "aten._fused_adam", "aten._fused_sgd", "aten._amp_foreach"))
+    members = len(call.inputs + call.outputs) if takes_lists else 0
+    return call.kind == "view", call.kind != "view", call.kind != "view" and call.name == "aten._to_copy", members
+
+
+def _among(role: Indices, *roles: Role) -> Mask:
+    return np.isin(role, [_ROLES.index(each) for each in roles])
+
+
+def _changes(labels: Indices) -> Mask:
+    changes: Mask = labels != np.roll(labels, 1)
+    return changes

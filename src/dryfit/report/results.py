@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from dryfit.hardware.local_profile import MachineProfile
 from dryfit.hardware.specs import Cpu, Gpu, Machine
 from dryfit.records.plan import Option, Plan, Verdict
 from dryfit.records.workload import Workload
 from dryfit.report.catalog_page import catalog_page
+from dryfit.report.machine_page import machine_page
 from dryfit.report.next_command import Invocation, next_command
 from dryfit.report.page import Page
 from dryfit.report.plan_page import plan_page
@@ -37,6 +39,21 @@ class PlanResult(Result):
 
     def record(self) -> Plan:
         return self.plan
+
+
+@dataclass(frozen=True, repr=False)
+class MachineResult(Result):
+    profile: MachineProfile
+
+    @property
+    def machine(self) -> Machine:
+        return self.profile.machine
+
+    def page(self) -> Page:
+        return machine_page(self.profile)
+
+    def record(self) -> MachineProfile:
+        return self.profile
 
 
 @dataclass(frozen=True, repr=False)

@@ -29,17 +29,20 @@ _BEYOND_THE_DEVICE = ("out of memory", "No available kernel", "No viable backend
 def time_family(family: str, device: torch.device, shrunk: bool, timed_seconds: float) -> Iterator[KernelReading | Gap]:
     torch.manual_seed(0)
     for case in FAMILIES[family](Target(device, shrunk)):
-        try:
-            with case.context():
-                reading: KernelReading | Gap = _time_case(family, case, device, timed_seconds)
-        except Exception as error:
-            is_beyond = any(phrase in str(error) for phrase in _BEYOND_THE_DEVICE)
-            name, reason = f"{family} {case.name} {case.precision}", f"{type(error).__name__}: {error}"
-            reading = Gap(name, "skipped" if is_beyond else "failed", reason)
-        yield reading
+        yield time_case(family, case, device, timed_seconds)
 
 
-def _time_case(family: str, case: Case, device: torch.device, timed_seconds: float) -> KernelReading:
+def time_case(family: str, case: Case, device: torch.device, timed_seconds: float) -> KernelReading | Gap:
+    try:
+        with case.context():
+            return _measure(family, case, device, timed_seconds)
+    except Exception as error:
+        is_beyond = any(phrase in str(error) for phrase in _BEYOND_THE_DEVICE)
+        name, reason = f"{family} {case.name} {case.precision}", f"{type(error).__name__}: {error}"
+        return Gap(name, "skipped" if is_beyond else "failed", reason)
+
+
+def _measure(family: str, case: Case, device: torch.device, timed_seconds: float) -> KernelReading:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.precision == "tf32"
     work = case.prepare(Operands(device, case.precision))
     work()  # libraries load and plan, and optimizers make their state

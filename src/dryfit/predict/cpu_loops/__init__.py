@@ -1,0 +1,1 @@
+"""What ATen, MKL and oneDNN do on a CPU for each operator, one file to a family."""
