@@ -1,43 +1,68 @@
-"""A replay of torch's CUDA caching allocator, with its default settings and one stream.
+"""A replay of torch's CUDA caching allocator, on one stream.
 
 The sizes are those of c10/core/AllocatorConfig.h, and the rules those of c10/cuda/CUDACachingAllocator.cpp.
 """
 
+import math
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dryfit.records.workload import AllocatorSettings
 
 MIN_BLOCK_BYTES = 512
 SMALL_BYTES = 1 << 20
-SMALL_SEGMENT_BYTES = 2 << 20
-_SHARED_SEGMENT_BYTES = 20 << 20
+_SMALL_SEGMENT_BYTES = 2 << 20
 _OWN_SEGMENT_FROM_BYTES = 10 << 20
 _SEGMENT_STEP_BYTES = 2 << 20
 
+# What an event gives in place of a size.
+FREE, EMPTY_THE_CACHE = 0, -1
+
 # A free block is one integer, its size above its address, so that a sorted list of them is in best-fit order.
-_ADDRESS_BITS = 56
+_ADDRESS_BITS = 72
 _ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 
+Block = tuple[int, int]
+"""Its start and its end."""
 
-def segment_bytes(size: int) -> int:
-    """What the allocator asks of CUDA when no cached block is large enough."""
-    if size <= SMALL_BYTES:
-        return SMALL_SEGMENT_BYTES
-    if size < _OWN_SEGMENT_FROM_BYTES:
-        return _SHARED_SEGMENT_BYTES
-    return -(-size // _SEGMENT_STEP_BYTES) * _SEGMENT_STEP_BYTES
+
+def rounded(sizes: NDArray[np.int64], divisions: tuple[int, ...] = ()) -> NDArray[np.int64]:
+    """Up to whole blocks, or to one of ``divisions`` steps between two powers of two."""
+    step = np.full_like(sizes, MIN_BLOCK_BYTES)
+    if divisions:
+        power = np.frexp(np.maximum(sizes, 1))[1].astype(np.int64) - 1
+        steps = np.array(divisions)[np.clip(power - 20, 0, len(divisions) - 1)]
+        step = np.where(steps > 1, np.maximum((1 << power) // np.maximum(steps, 1), step), step)
+    return -(-sizes // step) * step
+
+
+def new_pool(settings: AllocatorSettings, *, small: bool, limit_bytes: float = math.inf) -> "Pool":
+    return (ExpandablePool if settings.expandable_segments else Pool)(settings, small, limit_bytes)
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 class Pool:
     """The cached segments of small or of large blocks.
 
-    When a new segment would pass ``limit_bytes``, wholly free segments are first given back, as on running
-    out of memory. If that is not enough the pool grows all the same, so its peak says how much it needed.
+    When a new segment would pass ``limit_bytes``, cached ones are first given back, as on running out of memory. If
+    that is not enough the pool grows all the same, so its peak says how much it needed.
     """
 
-    def __init__(self, *, small: bool, limit_bytes: float = float("inf")) -> None:
+    def __init__(self, settings: AllocatorSettings, small: bool, limit_bytes: float) -> None:
         self.peak_bytes = 0
-        self._least_remainder = MIN_BLOCK_BYTES if small else SMALL_BYTES + 1
+        self.blocks: dict[int, Block] = {}
+        """What each request was given, which may be more than it asked for."""
         self._limit_bytes = limit_bytes
+        self._shared_bytes = _SMALL_SEGMENT_BYTES if small else settings.large_segment_size_mb << 20
+        self._always_splits = small or settings.expandable_segments
+        self._oversize_bytes = settings.max_split_size_mb << 20 if settings.max_split_size_mb else math.inf
+        self._oversize_slack_bytes = (settings.max_non_split_rounding_mb or settings.large_segment_size_mb) << 20
         self._reserved_bytes = 0
         self._next_address = 0
         self._segments: dict[int, int] = {}
@@ -45,28 +70,42 @@ class Pool:
         self._free_end_of: dict[int, int] = {}
         self._free_start_of: dict[int, int] = {}
 
-    def replay(self, events: Iterable[tuple[int, int]]) -> int:
-        """Each event is a buffer and its size, or zero to free it. Returns the peak of reserved bytes."""
-        blocks: dict[int, tuple[int, int]] = {}
-        for buffer, size in events:
-            if size:
-                blocks[buffer] = self._allocate(size)
-            else:
-                self._release(*blocks.pop(buffer))
-        return self.peak_bytes
+    def replay(self, events: Iterable[tuple[int, int]], optional: Container[int] = ()) -> "Pool":
+        """Each event is a request's number and its size. ``optional`` ones go without if there is no room."""
+        blocks = self.blocks
+        for request, size in events:
+            if size > 0:
+                if found := self._cached(size) or self._fresh(size, request in optional):
+                    blocks[request] = self._split(*found, size)
+            elif size == EMPTY_THE_CACHE:
+                self._empty()
+            elif request in blocks:
+                self._release(*blocks[request])
+        return self
 
-    def _allocate(self, size: int) -> tuple[int, int]:
-        position = bisect_left(self._free, size << _ADDRESS_BITS)
-        if position < len(self._free):
-            start = self._free.pop(position) & _ADDRESS_MASK
-            end = self._free_end_of.pop(start)
-            del self._free_start_of[end]
-        else:
-            start, end = self._new_segment(segment_bytes(size))
-        if end - start - size < self._least_remainder:
-            return start, end
-        self._cache(start + size, end)
-        return start, start + size
+    def _cached(self, size: int) -> Block | None:
+        position = self._best_fit(size)
+        if position == len(self._free):
+            return None
+        start = self._free[position] & _ADDRESS_MASK
+        end = self._free_end_of[start]
+        if end - start >= self._oversize_bytes and not self._takes_oversize(size, end - start):
+            return None
+        del self._free[position], self._free_end_of[start], self._free_start_of[end]
+        return start, end
+
+    def _best_fit(self, size: int) -> int:
+        return bisect_left(self._free, size << _ADDRESS_BITS)
+
+    def _takes_oversize(self, size: int, block_bytes: int) -> bool:
+        return size >= self._oversize_bytes and block_bytes < size + self._oversize_slack_bytes
+
+    def _split(self, start: int, end: int, size: int) -> Block:
+        rest = end - start - size
+        if rest >= MIN_BLOCK_BYTES if self._always_splits else rest > SMALL_BYTES and size < self._oversize_bytes:
+            self._cache(start + size, end)
+            return start, start + size
+        return start, end
 
     def _release(self, start: int, end: int) -> None:
         if start in self._free_start_of:
@@ -79,24 +118,109 @@ class Pool:
         insort(self._free, (end - start) << _ADDRESS_BITS | start)
         self._free_end_of[start], self._free_start_of[end] = end, start
 
-    def _take(self, start: int, end: int) -> tuple[int, int]:
+    def _take(self, start: int, end: int) -> Block:
         del self._free[bisect_left(self._free, (end - start) << _ADDRESS_BITS | start)]
         del self._free_end_of[start], self._free_start_of[end]
         return start, end
 
-    def _new_segment(self, size: int) -> tuple[int, int]:
-        if self._reserved_bytes + size > self._limit_bytes:
-            self._give_back_free_segments()
-        start, end = self._next_address, self._next_address + size
+    def _fresh(self, size: int, optional: bool) -> Block | None:
+        if not self._has_room(size):
+            self._give_back_oversize(size)
+        if not self._has_room(size):
+            self._empty()
+        if optional and not self._has_room(size):
+            return None
+        self._reserved_bytes += self._growth_bytes(size)
+        self.peak_bytes = max(self.peak_bytes, self._reserved_bytes)
+        return self._grow(size)
+
+    def _has_room(self, size: int) -> bool:
+        return self._reserved_bytes + self._growth_bytes(size) <= self._limit_bytes
+
+    def _growth_bytes(self, size: int) -> int:
+        return self._shared_bytes if size < _OWN_SEGMENT_FROM_BYTES else _round_up(size, _SEGMENT_STEP_BYTES)
+
+    def _grow(self, size: int) -> Block:
+        start, end = self._next_address, self._next_address + self._growth_bytes(size)
         # The gap keeps blocks of different segments from merging.
         self._next_address = end + MIN_BLOCK_BYTES
         self._segments[start] = end
-        self._reserved_bytes += size
-        self.peak_bytes = max(self.peak_bytes, self._reserved_bytes)
         return start, end
 
-    def _give_back_free_segments(self) -> None:
-        for start, end in self._free_end_of.items() & self._segments.items():
-            self._take(start, end)
-            del self._segments[start]
-            self._reserved_bytes -= end - start
+    def _empty(self) -> None:
+        for segment in self._free_segments():
+            self._give_back(*segment)
+
+    def _give_back_oversize(self, size: int) -> None:
+        """The smallest that is enough, or else the largest ones until they are."""
+        wanted_bytes = max(size, self._oversize_bytes)
+        oversize = sorted((end - at, at) for at, end in self._free_segments() if end - at >= self._oversize_bytes)
+        for length, start in [each for each in oversize if each[0] >= wanted_bytes][:1] or reversed(oversize):
+            if wanted_bytes > 0:
+                self._give_back(start, start + length)
+                wanted_bytes -= length
+
+    def _free_segments(self) -> set[Block]:
+        return self._free_end_of.items() & self._segments.items()
+
+    def _give_back(self, start: int, end: int) -> None:
+        self._take(start, end)
+        del self._segments[start]
+        self._reserved_bytes -= end - start
+
+
+class ExpandablePool(Pool):
+    """One range of addresses, in which pages are mapped as they are needed. Any free page can be given back."""
+
+    def __init__(self, settings: AllocatorSettings, small: bool, limit_bytes: float) -> None:
+        super().__init__(settings, small, limit_bytes)
+        self._unmapped = {0: _ADDRESS_MASK}
+
+    def _best_fit(self, size: int) -> int:
+        """A block that could grow counts as the size that it could reach, and so is kept for last."""
+        position = super()._best_fit(size)
+        while position + 1 < len(self._free) and self._reach(position + 1) < self._reach(position):
+            position += 1
+        return position
+
+    def _reach(self, position: int) -> int:
+        start = self._free[position] & _ADDRESS_MASK
+        end = self._free_end_of[start]
+        return self._unmapped.get(end, end) - start
+
+    def _growth_bytes(self, size: int) -> int:
+        return sum(end - start for start, end in self._lowest_room(size)[1])
+
+    def _grow(self, size: int) -> Block:
+        first, pages = self._lowest_room(size)
+        for start, end in pages:
+            if (unmapped_end := self._unmapped.pop(start)) > end:
+                self._unmapped[end] = unmapped_end
+            self._release(start, end)
+        return self._take(first, self._free_end_of[first])
+
+    def _lowest_room(self, size: int) -> tuple[int, list[Block]]:
+        """The first run of free and unmapped addresses that is long enough, and what must be mapped in it."""
+        for unmapped in sorted(self._unmapped):
+            first, at, pages = self._free_start_of.get(unmapped, unmapped), unmapped, []
+            while at < first + size and at in self._unmapped:
+                end = min(self._unmapped[at], _round_up(first + size, self._shared_bytes))
+                pages.append((at, end))
+                at = self._free_end_of.get(end, end)
+            if at >= first + size:
+                break
+        return first, pages
+
+    def _empty(self) -> None:
+        page = self._shared_bytes
+        for start, end in list(self._free_end_of.items()):
+            if (first := _round_up(start, page)) < (last := end // page * page):
+                self._take(start, end)
+                for rest in ((start, first), (last, end)):
+                    if rest[0] < rest[1]:
+                        self._cache(*rest)
+                self._unmapped[first] = last
+                self._reserved_bytes -= last - first
+        for start in sorted(self._unmapped, reverse=True):
+            if self._unmapped[start] in self._unmapped:
+                self._unmapped[start] = self._unmapped.pop(self._unmapped[start])

@@ -34,10 +34,13 @@ class PeakParts(Struct, frozen=True, kw_only=True):
     """What is allocated at the peak. The parts add up to it."""
 
     weights_bytes: int
+    """Frozen ones too, and copies of them, such as autocast's."""
     gradients_bytes: int
     optimizer_bytes: int
     activations_bytes: int
+    """The batch, and what forward passes have made of it."""
     temporaries_bytes: int
+    """Whatever the backward pass or the update is working on, libraries' workspaces, and padding."""
 
 
 class Estimate(Struct, frozen=True, kw_only=True):

@@ -1,10 +1,15 @@
 """The Workload: all that dry runs learnt about a job, on no particular machine."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dryfit.records.graph import Graph
+
+EMPTY_CACHE = "dryfit.empty_cache"
+"""The call that stands for ``torch.cuda.empty_cache()``."""
+
+_Size = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class GpuView(Struct, frozen=True):
@@ -80,6 +85,20 @@ class LongestBatch(Struct, frozen=True):
     """All the data was scanned; the script or model declares this limit; or longer batches may yet come."""
 
 
+class AllocatorSettings(Struct, frozen=True, omit_defaults=True):
+    """How the script or its environment set up torch's caching allocator. The names are torch's."""
+
+    expandable_segments: bool = False
+    max_split_size_mb: _Size | None = None
+    max_non_split_rounding_mb: _Size | None = None
+    large_segment_size_mb: Annotated[int, Meta(gt=10, le=2**40)] = 20
+    roundup_power2_divisions: tuple[_Size, ...] = ()
+    """For sizes under 2 MiB, under 4 MiB and so on. The last entry holds for all larger ones."""
+    per_process_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    blas_workspace_kib: _Size | None = None
+    """From ``CUBLAS_WORKSPACE_CONFIG``."""
+
+
 class GraphPhase(Struct, frozen=True, omit_defaults=True, tag="graph", tag_field="kind"):
     """Tensor work. Other kinds of phase join this one in ``Phase``, told apart by ``kind``."""
 
@@ -94,6 +113,7 @@ class GraphPhase(Struct, frozen=True, omit_defaults=True, tag="graph", tag_field
     tf32_matmul: bool = False
     tf32_convolution: bool = True
     cudnn_benchmark: bool = False
+    allocator: AllocatorSettings = AllocatorSettings()
 
 
 Phase = GraphPhase

@@ -24,6 +24,7 @@ from dryfit.capture.pytorch import (
     shims,
 )
 from dryfit.capture.pytorch.abilities import Abilities
+from dryfit.capture.pytorch.allocator_setup import AllocatorSetup
 from dryfit.capture.pytorch.autocast import Autocast
 from dryfit.capture.pytorch.blocks import thread
 from dryfit.capture.pytorch.gpu_use import GpuUse
@@ -45,8 +46,9 @@ class Recording:
         self.models = Models(trace, tally, guesses)
         self.loaders = Loaders(director, self.models.alive)
         self._simulator = Simulator(trace, self.scopes, clock, tally, guesses)
-        self._abilities = Abilities(request.stand_in_gpu, request.other_gpus)
+        self.abilities = Abilities(request.stand_in_gpu, request.other_gpus)
         self._autocast = Autocast()
+        self._allocator = AllocatorSetup(trace, self.scopes, guesses)
         self._gpu_use = GpuUse()
         self._startup_seconds: float | None = None
         self._precision = (False, True, False)
@@ -54,7 +56,8 @@ class Recording:
     def install(self, on_work: Callable[[], None]) -> None:
         on_gpu = self._request.gpu is not None
         deferred_dynamo.install()
-        cuda_api.install(self._abilities, on_gpu, self._simulator, self._trace)
+        cuda_api.install(self.abilities, on_gpu, self._simulator, self._trace)
+        self._allocator.install()
         self._gpu_use.install()
         placement.install()
         factories.install(self.scopes, collector.resume)
@@ -63,7 +66,7 @@ class Recording:
         checkpoints.install()
         compilers.install(self.scopes, self.guesses)
         self._autocast.install()
-        attention.install(self._abilities if on_gpu else None)
+        attention.install(self.abilities if on_gpu else None)
         recurrent.install(on_gpu, self._autocast)
         if on_gpu:
             fused.install()
@@ -88,6 +91,7 @@ class Recording:
             loaders,
             self._longest_batch(root),
             *self._precision,
+            allocator=self._allocator.settings(),
         )
         on_gpu = assembly.runs_on_gpu(self._trace)
         return Capture(
@@ -97,7 +101,7 @@ class Recording:
             _peak_process_bytes(),
             self._gpu_use.placement(on_gpu, self._request.gpu is not None),
             differs_without_gpu=on_gpu and ("cuda" in self._autocast.used_on or self._gpu_use.branches()),
-            validity=self._abilities.validity(),
+            validity=self.abilities.validity(),
             guesses=self.guesses.as_lines(),
         )
 

@@ -121,6 +121,10 @@ class _Doubling:
 
     def _ops(self) -> list[Op]:
         ops = list(self._graph.ops)
+        # The copy has autograd nodes of its own.
+        nodes = {op.node for op in ops}
+        last = max(map(abs, nodes), default=0)
+        node_of = {node: node and node + (last if node > 0 else -last) for node in nodes}
         for each in self._rounds:
             twins = [*range(len(self._graph.buffers)), -1]
             for index, twin in self._twin_of.items():
@@ -128,7 +132,7 @@ class _Doubling:
                     twins[index] = twin
             twin_of = twins.__getitem__
             ops[each.copy_at : each.copy_at] = [
-                Op(op.call, op.scope, tuple(map(twin_of, op.inputs)), tuple(map(twin_of, op.outputs)))
+                Op(op.call, op.scope, tuple(map(twin_of, op.inputs)), tuple(map(twin_of, op.outputs)), node_of[op.node])
                 for op in self._graph.ops[each.start : each.stop]
             ]
         return ops

@@ -38,7 +38,7 @@ class Followed:
     """The batch was followed outside the steps too."""
 
 
-@by_identity(8)
+@by_identity(64)
 def followed(graph: Graph) -> Followed | None:
     uses = Uses(graph)
     attempts = (_Follower(graph, uses).follow(seeds) for seeds in guesses(graph, uses))
@@ -71,7 +71,7 @@ class _Follower:
             return None
         samples = max(in_steps, key=lambda seed: seed.given.span.repeats).batch.samples
         pairs = zip(self._variant_of, graph.ops, strict=True)
-        ops = tuple([Op(variant, op.scope, op.inputs, op.outputs) for variant, op in pairs])
+        ops = tuple([Op(variant, op.scope, op.inputs, op.outputs, op.node) for variant, op in pairs])
         return Followed(samples, self._variants, ops, self._markings, self._marking_of[:-1], not lost)
 
     def _plant(self, seed: Seed) -> None:

@@ -7,10 +7,17 @@ from msgspec.structs import replace
 from dryfit.predict.batching.accumulation import accumulating
 from dryfit.predict.batching.following import Followed, Variant, followed
 from dryfit.predict.batching.resizing import Resizing, resized_graph
-from dryfit.predict.edits.edit import Edit
-from dryfit.records.graph import Call, Graph
+from dryfit.predict.edits.edit import Edit, at
+from dryfit.records.graph import Call, Graph, Sites
 from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
+
+_PER_BATCH = ("samples_per_batch", "cpu_seconds", "wait_seconds", "read_bytes", "batch_bytes")
+_SETTINGS = {
+    "trainer": ("per_device_train_batch_size", "gradient_accumulation_steps"),
+    "lightning": ("batch_size", "accumulate_grad_batches"),
+    "accelerate": ("batch_size", "gradient_accumulation_steps"),
+}
 
 
 def batch_size(phase: GraphPhase) -> int | None:
@@ -41,22 +48,23 @@ def with_batch(phase: GraphPhase, samples: int) -> GraphPhase | None:
     )
 
 
-_PER_BATCH = ("samples_per_batch", "cpu_seconds", "wait_seconds", "read_bytes", "batch_bytes")
-
-
 def micro_batches(phase: GraphPhase, parts: int) -> Edit | None:
     """``None`` unless the job trains and ``parts`` divides its batch. Evaluation keeps its own batch."""
     found = followed(phase.graph) if phase.trains and parts > 1 else None
     if found is None or found.samples % parts:
         return None
     smaller = resized_graph(phase.graph, found, Resizing(Fraction(1, parts), evaluation_too=False))
-    edit = (
-        f"Train on micro-batches of {found.samples // parts} in place of {found.samples}, "
-        f"and accumulate gradients over {parts} times as many for each update"
-    )
+    edit = _wording(phase.graph.sites, found.samples // parts, parts)
     caveat = _caveat(phase.graph, found)
-    change = Change("micro-batch", f"{edit} ({caveat})" if caveat else edit, changes_numerics=caveat is not None)
+    change = Change("micro-batch", f"{edit}; {caveat}" if caveat else edit, changes_numerics=caveat is not None)
     return Edit(replace(phase, graph=accumulating(smaller, parts)), change)
+
+
+def _wording(sites: Sites, samples: int, parts: int) -> str:
+    if sites.framework is None:
+        return f"use batches of {samples} and accumulate gradients over {parts} times as many{at(sites.backward)}"
+    size, count = _SETTINGS[sites.framework]
+    return f"set {size}={samples} and multiply {count} by {parts}{at(sites.settings)}"
 
 
 def _caveat(graph: Graph, found: Followed) -> str | None:
@@ -65,10 +73,10 @@ def _caveat(graph: Graph, found: Followed) -> str | None:
     variants = [found.variants[index] for index in {op.call for op in found.ops if op.scope in forward}]
     calls = [graph.calls[each.call] for each in variants]
     if any("batch_norm" in call.name and call.attributes.get("training", "update" in call.name) for call in calls):
-        return "batch norm then takes its statistics from fewer samples"
+        return "batch norm then sees fewer samples"
     compares = any(len(marks) > 1 and all(mark.growing_bytes for mark in marks) for marks in found.markings)
     if compares or any(map(_pools_samples, calls, variants)):
-        return "samples affect one another, and each then meets fewer"
+        return "samples then meet fewer others"
     return "dropout then draws other masks" if any(map(_drops, calls)) else None
 
 

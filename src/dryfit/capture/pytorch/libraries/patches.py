@@ -21,7 +21,7 @@ _FIRST_WITH_FP8 = (8, 9)
 
 
 def install(recording: Recording, packages: Packages, on_gpu: bool) -> None:
-    device.abilities, device.guesses = recording._abilities if on_gpu else None, recording.guesses
+    device.abilities, device.guesses = recording.abilities if on_gpu else None, recording.guesses
     patches: dict[str, Callable[[ModuleType], object]] = {
         "bitsandbytes": lambda _: _part("bitsandbytes.weights").follow(recording.models),
         "bitsandbytes._ops": lambda module: _part("bitsandbytes.operators").install(module),
@@ -31,6 +31,7 @@ def install(recording: Recording, packages: Packages, on_gpu: bool) -> None:
         "torch.nn.attention.flex_attention": lambda module: _part("flex").install(
             module, recording.scopes, recording.director.trace
         ),
+        "torch.nn.attention.varlen": lambda module: _part("varlen").install(module),
         "triton": lambda module: _part("triton.installed").install(module),
         "xformers.ops": lambda module: _part("xformers").install(module),
     }

@@ -1,0 +1,127 @@
+"""All that a graph asks of a device's memory, as arrays: its buffers, and what each op takes while it runs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dryfit.predict import onednn
+from dryfit.predict.allocator import EMPTY_THE_CACHE, FREE
+from dryfit.predict.memo import by_identity
+from dryfit.predict.memory_scratch import cudnn_workspace_bytes, is_convolution, scratch_bytes
+from dryfit.records.graph import Graph, Op, Role
+from dryfit.records.workload import EMPTY_CACHE
+
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# What a request gives in place of a buffer's number.
+SCRATCH, OPTIONAL = -1, -2
+_USE_BLAS = ("mm", "mv", "dot", "_addmm_activation", "_cudnn_rnn", "gemm_4bit", "int8_linear_matmul")
+_ROLES = get_args(Role)
+
+
+class Requests(NamedTuple):
+    size: Integers
+    allocated_at: Integers
+    freed_at: Integers
+    buffer: Integers
+
+    @classmethod
+    def joined(cls, *parts: "Requests") -> "Requests":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def where(self, chosen: Mask) -> "Requests":
+        return Requests(*(column[chosen] for column in self))
+
+    def live_bytes(self) -> Integers:
+        """While each op runs."""
+        changes = np.zeros(self.freed_at.max(initial=0) + 1, np.int64)
+        np.add.at(changes, self.allocated_at, self.size)
+        np.subtract.at(changes, self.freed_at, self.size)
+        return np.cumsum(changes)
+
+    def peak_bytes(self) -> int:
+        return int(self.live_bytes().max())
+
+    def events(self, emptied_at: Integers) -> list[tuple[int, int]]:
+        """As the allocator's replay takes them. Between two ops, frees come first and allocations last."""
+        numbers = np.arange(len(self.size))
+        order = np.argsort(np.concatenate([self.freed_at, emptied_at, self.allocated_at]), kind="stable")
+        sizes = np.concatenate([np.full_like(self.size, FREE), np.full_like(emptied_at, EMPTY_THE_CACHE), self.size])
+        requests = np.concatenate([numbers, emptied_at, numbers])
+        return list(zip(requests[order].tolist(), sizes[order].tolist(), strict=True))
+
+
+class Demand:
+    """The parts of a graph's requests that are the same on every device."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._call, scope = _columns(graph.ops)
+        self._role = np.array([_ROLES.index(each.role) for each in graph.scopes], np.int64)[scope]
+        self._on_device = ~np.array([each.on_host for each in graph.scopes], np.bool_)[scope]
+        rows = [(each.size_bytes, each.allocated_at, each.freed_at, each.on_host) for each in graph.buffers]
+        size, allocated_at, freed_at, on_host = np.array(rows, np.int64).reshape(-1, 4).T
+        every, lives = (
+            Requests(size, allocated_at, freed_at, np.arange(len(size))),
+            (allocated_at < freed_at) & (size > 0),
+        )
+        self.device_buffers, self.host_buffers = (
+            every.where(lives & (on_host == 0)),
+            every.where(lives & (on_host == 1)),
+        )
+        self.convolution_dtypes = {call.inputs[0].dtype for call in graph.calls if is_convolution(call) and call.inputs}
+
+    def on_a_cpu(self) -> Requests:
+        scratch = self._per_op([[onednn.scratch_bytes(call)] for call in self.graph.calls], SCRATCH, np.True_)
+        return Requests.joined(self.device_buffers, self.host_buffers, scratch)
+
+    def on_a_gpu(self, tensor_core_dtypes: Sequence[str], blas_workspaces: Sequence[int]) -> Requests:
+        calls = self.graph.calls
+        relaid = [is_convolution(call) and call.inputs[0].dtype in tensor_core_dtypes for call in calls]
+        workspaces = [[cudnn_workspace_bytes(call)] if it else [] for call, it in zip(calls, relaid, strict=True)]
+        return Requests.joined(
+            self.device_buffers,
+            self._per_op(list(map(scratch_bytes, calls)), SCRATCH, self._on_device),
+            self._per_op(workspaces, OPTIONAL, self._on_device),
+            self._blas_workspaces(blas_workspaces),
+        )
+
+    def emptied_at(self, cudnn_benchmark: bool) -> Integers:
+        """By the script, and by torch after it has timed the algorithms for a new convolution."""
+        asked = self._positions([call.name == EMPTY_CACHE for call in self.graph.calls])
+        tuned = self._positions([cudnn_benchmark and is_convolution(call) for call in self.graph.calls])
+        return np.concatenate([asked, tuned[np.unique(self._call[tuned], return_index=True)[1]]])
+
+    def _positions(self, of_calls: list[bool]) -> Integers:
+        return np.flatnonzero(np.array(of_calls, np.bool_)[self._call] & self._on_device).astype(np.int64)
+
+    def _blas_workspaces(self, sizes: Sequence[int]) -> Requests:
+        """Each thread takes them at its first product and never lets go. Autograd has a thread of its own."""
+        at = self._positions([call.name.removesuffix("_backward").endswith(_USE_BLAS) for call in self.graph.calls])
+        in_autograd = np.isin(self._role[at], [_ROLES.index("backward"), _ROLES.index("recompute")])
+        firsts = [*at[~in_autograd][:1], *at[in_autograd][:1]]
+        rows = [(size, first, len(self.graph.ops), SCRATCH) for first in firsts for size in sizes if size]
+        return Requests(*np.array(rows, np.int64).reshape(-1, 4).T)
+
+    def _per_op(self, per_call: list[list[int]], label: int, counted: Mask | np.bool_) -> Requests:
+        table = np.zeros((len(per_call), max(map(len, per_call), default=0)), np.int64)
+        for row, sizes in zip(table, per_call, strict=True):
+            row[: len(sizes)] = sizes
+        positions = np.flatnonzero(table.any(axis=1)[self._call] & counted)
+        rows, columns = np.nonzero(table[self._call[positions]])
+        at = positions[rows]
+        return Requests(table[self._call[at], columns], at, at + 1, np.full_like(at, label))
+
+
+@by_identity(128)
+def demand_of(graph: Graph) -> Demand:
+    return Demand(graph)
+
+
+@by_identity(128)
+def _columns(ops: tuple[Op, ...]) -> tuple[Integers, Integers]:
+    """Kept apart, since graphs that differ only in their batch share their ops."""
+    return np.array([op.call for op in ops], np.int64), np.array([op.scope for op in ops], np.int64)
