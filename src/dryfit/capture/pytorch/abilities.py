@@ -15,8 +15,8 @@ from dryfit.records.workload import GpuView, Validity
 from dryfit.script.sources import user_location
 
 _WHAT = {"name": "name", "capability": "compute capability", "memory_bytes": "memory"}
-# Callers that look at the GPU only to word a warning, or to set up a compiler that will not run.
-_INDIFFERENT = re.compile(r"torch\.|lightning.*\.accelerators\.cuda")
+# Callers that look at the GPU only to word a warning, to set up a compiler that will not run, or to tune a launch.
+_INDIFFERENT = re.compile(r"torch\.|lightning.*\.accelerators\.cuda|liger_kernel\.utils")
 _REPORTS = re.compile(r"\b(print|log\w*|info|debug|write)\(")
 
 

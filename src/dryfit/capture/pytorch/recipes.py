@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from dryfit.capture.pytorch.blocks import META
+from dryfit.capture.pytorch.kernels.custom import python_body
 from dryfit.instrument.calls import operator_kind, operator_name
 from dryfit.records.graph import Call
 
@@ -37,6 +38,7 @@ class Traits:
     reads_host_values: bool
     floats_matter: bool
     """A float argument can change its shapes or its cost. A learning rate cannot, and differs every step."""
+    python_body: Callable[..., Any] | None
 
 
 @functools.cache
@@ -51,6 +53,7 @@ def traits_of(operator: OpOverload) -> Traits:
         depends_on_values=(bool(dynamic) and name not in _USUALLY_STATIC) or name == "torchvision.nms",
         reads_host_values=name in _READS_HOST_VALUES,
         floats_matter=not (kind == "pointwise" or name.endswith("_") or "_foreach_" in name),
+        python_body=python_body(operator),
     )
 
 

@@ -23,7 +23,7 @@ from dryfit.capture.pytorch.blocks import (
     storage_of,
     thread,
 )
-from dryfit.capture.pytorch.kernels import annotations
+from dryfit.capture.pytorch.kernels import annotations, custom
 from dryfit.capture.pytorch.kernels.shapes import meta_result
 from dryfit.capture.pytorch.recipes import Recipe, Traits, signature, traits_of, with_tensors
 from dryfit.capture.pytorch.transfers import Transfers
@@ -95,6 +95,9 @@ class Simulator(TorchDispatchMode):
             return NotImplemented
         special = self._special.get(id(operator))
         if special and (result := special(args, kwargs)) is not NotImplemented:
+            return result
+        body = traits.python_body
+        if body and (result := custom.run_body(body, args, kwargs, self, self._trace)) is not NotImplemented:
             return result
         place = self._place(blocks, kwargs)
         if place is None:

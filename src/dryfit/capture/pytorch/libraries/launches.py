@@ -13,7 +13,7 @@ _SCHEMAS = {
 _library = torch.library.Library("dryfit", "FRAGMENT")
 for _name, _schema in _SCHEMAS.items():
     _library.define(_name + _schema)
-    _library.impl(_name, lambda *_: None, "CompositeExplicitAutograd")
+    _library.impl(_name, lambda *_: None, "Meta")  # with no CPU kernel, what it writes becomes unknown
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 

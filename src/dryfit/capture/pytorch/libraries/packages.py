@@ -1,12 +1,15 @@
 """Stand in for packages that cannot be installed without a GPU, when the script cannot do without them.
 
 A script that has a fallback takes it, as it would in this environment: fallbacks need more memory, so that is the
-safe guess. This module is in place before torch is imported, and must not import it.
+safe guess. Triton is the exception, since every machine with a GPU has it.
+
+This module is in place before torch is imported, and must not import it.
 """
 
 import ast
 import importlib
 import linecache
+import opcode
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -75,7 +78,7 @@ class Packages:
 
     def __init__(self, guesses: Guesses, on_gpu: bool, assumed: Iterable[str]) -> None:
         self._guesses, self._on_gpu = guesses, on_gpu
-        self._assumed = set(filter(self._can_assume, assumed))
+        self._assumed = set(assumed if on_gpu else ())
         self._withheld: dict[str, str] = {}
         """Each with the user's line that asked for it, or nothing if a library did."""
 
@@ -105,6 +108,8 @@ class Packages:
     def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
         top = name.partition(".")[0]
         if (package := PACKAGES.get(top)) is None:
+            return None
+        if name != top and name not in package.compiled and top not in self._assumed:
             return None
         if installed := _installed(top):
             real = PathFinder.find_spec(name, path)
@@ -146,18 +151,14 @@ class Packages:
         spec.submodule_search_locations = locations
         return spec
 
-    def _can_assume(self, name: str) -> bool:
-        return self._on_gpu or PACKAGES[name].comes_with_torch
-
     def _is_wanted(self, name: str) -> bool:
-        if name in self._assumed or not self._can_assume(name):
-            return name in self._assumed
-        frames = list(_importing_frames())
-        by_user = is_user_file(frames[0].f_code.co_filename)
-        if (by_user and PACKAGES[name].comes_with_torch) or _cannot_do_without(frames):
+        frames, comes_with_torch = list(_importing_frames()), PACKAGES[name].comes_with_torch
+        if comes_with_torch and frames[0].f_globals["__name__"].startswith("torch."):
+            return False  # torch wants it only to compile, which a dry run never does
+        if comes_with_torch or (self._on_gpu and _cannot_do_without(frames)):
             self._assumed.add(name)
-        elif not self._withheld.get(name):
-            self._withheld[name] = user_location() if by_user else ""
+        elif self._on_gpu and not self._withheld.get(name):
+            self._withheld[name] = user_location() if is_user_file(frames[0].f_code.co_filename) else ""
         return name in self._assumed
 
 
@@ -189,9 +190,8 @@ def _importing_frames() -> Iterator[FrameType]:
 
 def _cannot_do_without(frames: list[FrameType]) -> bool:
     """It is an import statement, not a probe such as `find_spec`, and nothing would catch its failure."""
-    statements = [list(_statements_around(frame)) for frame in frames]
-    imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in statements[0])
-    return imports and not any(_catches(each) for around in statements for each in around)
+    imports = frames[0].f_code.co_code[frames[0].f_lasti] == opcode.opmap["IMPORT_NAME"]
+    return imports and not any(_catches(each) for frame in frames for each in _statements_around(frame))
 
 
 def _statements_around(frame: FrameType) -> Iterator[ast.stmt]:

@@ -37,6 +37,7 @@ def install(recording: Recording, packages: Packages, on_gpu: bool) -> None:
     }
     for name, patch in patches.items():
         after_import(name, patch)
+    wrap(torch.library, "wrap_triton", lambda _trace, kernel: kernel)
     if on_gpu:
         chooser = "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
         wrap_on_import(chooser, functools.partial(_provide_attention, packages))

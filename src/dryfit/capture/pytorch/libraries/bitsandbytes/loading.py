@@ -24,11 +24,11 @@ def skip_cuda(specifications: ModuleType) -> None:
 
 
 def replace_native_calls(functional: ModuleType) -> None:
-    def get_paged(_original: Any, *shape: int, **options: Any) -> Tensor:
+    def get_paged(_original: Any, *shape: int, dtype: torch.dtype = torch.float32, **_options: Any) -> Tensor:
         device.guesses.add(
             "paged optimizer state counts as GPU memory, though it could spill to the host and run slowly"
         )
-        state = torch.empty(shape, **{"device": "cuda"} | options)
+        state = torch.empty(shape, dtype=dtype, device="cuda")
         mark_managed(state)
         vars(state).update(is_paged=True, page_deviceid=0)
         return state

@@ -1,4 +1,4 @@
-"""Split bitsandbytes' composite operators into the kernels and temporaries of its CUDA backend (backends/cuda/ops.py)."""
+"""Split composite operators into the kernels and temporaries of the CUDA backend (backends/cuda/ops.py)."""
 
 import math
 from collections.abc import Callable

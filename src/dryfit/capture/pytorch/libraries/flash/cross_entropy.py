@@ -31,7 +31,7 @@ def cross_entropy_loss(
     logits: Tensor, labels: Tensor, *_args: Any, inplace_backward: bool = False, **_options: Any
 ) -> Any:
     device.require("flash-attn's cross entropy")
-    return _CrossEntropy.apply(logits, labels, inplace_backward)  # type: ignore[no-untyped-call]
+    return _CrossEntropy.apply(logits, labels, inplace_backward)
 
 
 class CrossEntropyLoss(nn.Module):

@@ -50,7 +50,7 @@ def layer_norm_fn(
     device.require("flash-attn's norm")
     weights = [weight] if bias is None else [weight, bias]
     dropped = functional.dropout(x, dropout_p) if dropout_p else x
-    results = _Norm.apply(dropped, residual, residual_in_fp32, *weights)  # type: ignore[no-untyped-call]
+    results = _Norm.apply(dropped, residual, residual_in_fp32, *weights)
     return results if prenorm else results[0]
 
 

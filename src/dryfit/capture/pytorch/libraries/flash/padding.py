@@ -22,7 +22,7 @@ class _Rows(torch.autograd.Function):
 
 
 def index_first_axis(source: Tensor, indices: Tensor) -> Any:
-    return _Rows.apply(source, indices)  # type: ignore[no-untyped-call]
+    return _Rows.apply(source, indices)
 
 
 def index_first_axis_residual(source: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,7 @@ def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor, parts: Any = None) -> Any
             apply_rotary(part, *tables, inplace=True)
         return whole
 
-    return _Rotation.apply(tensor, cos, sin, in_place if parts else apply_rotary)  # type: ignore[no-untyped-call]
+    return _Rotation.apply(tensor, cos, sin, in_place if parts else apply_rotary)
 
 
 def apply_rotary_emb(

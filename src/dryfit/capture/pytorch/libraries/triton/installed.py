@@ -10,7 +10,7 @@ from dryfit.script.patching import wrap
 
 
 def install(triton: ModuleType) -> None:
-    if not hasattr(triton, "__file__") or "runtime" not in vars(triton):  # the stand-in, or a user's own module
+    if "runtime" not in vars(triton):  # the stand-in, or a user's own module
         return
 
     def run(_compile: Any, kernel: Any, *args: Any, grid: Any, warmup: bool = False, **options: Any) -> Any:

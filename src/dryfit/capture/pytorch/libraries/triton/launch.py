@@ -23,12 +23,12 @@ def record(function: Callable[..., Any], grid: Any, args: tuple[Any, ...], optio
     effects = _effects(function, tuple(map(int, grid(arguments) if callable(grid) else grid)), inside)
     _state_guesses(function.__name__, effects)
     loaded, stored = (effects.loaded, effects.stored) if effects.stored else (set(tensors), set(tensors))
-    groups = [
+    read, updated, overwritten = [
         [tensor for name, tensor in tensors.items() if name in names]
         for names in (loaded - stored, loaded & stored, stored - loaded)
     ]
     largest_written = max((tensors[name].numel() for name in stored), default=0)
-    launch(function.__name__, *groups, depth=effects.multiply_adds / max(largest_written, 1))  # type: ignore[misc]
+    launch(function.__name__, read, updated, overwritten, effects.multiply_adds / max(largest_written, 1))
 
 
 def _inside(name: str, value: Any, is_tensor: bool) -> Any:

@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge, ast.Not: operator.not_, ast.And: lambda *values: all(values),
     ast.Or: lambda *values: any(values),
 }  # fmt: skip
-_BUILTINS = {"min": min, "max": max, "int": int, "float": float, "len": len}
+_BUILTINS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "int": int, "float": float, "len": len}
 
 
 def constant(value: Any) -> Any:
