@@ -48,3 +48,15 @@ def _differ(one, other, gpu, *tolerances):
 def _unmeasured(phase):
     spans = tuple(replace(span, host_work=()) for span in phase.graph.spans)
     return replace(phase, graph=replace(phase.graph, spans=spans))
+
+
+def dead_uses(graph):
+    """The kernels that name a buffer outside its life."""
+    return [
+        (position, graph.calls[op.call].name, index)
+        for position, op in enumerate(graph.ops)
+        for index in op.inputs + op.outputs
+        if index >= 0
+        and graph.calls[op.call].kind != "view"
+        and not graph.buffers[index].allocated_at <= position < graph.buffers[index].freed_at
+    ]

@@ -71,8 +71,11 @@ class Rewriter:
     def new_scalar(self, kind: BufferKind = "temporary", kept_until: int = 0) -> Tensor:
         return Tensor(self.new_buffer(4, kind, kept_until), Operand("", (), (), "float32", 4))
 
-    def keep_buffer(self, new_buffer: int, until: int) -> None:
-        self._kept_until[new_buffer] = until
+    def keep_buffer(self, index: int, until: int) -> None:
+        if index in self._kept_until:
+            self._kept_until[index] = max(self._kept_until[index], until)
+        elif self.buffers[index].freed_at < until:
+            self.buffers[index] = replace(self.buffers[index], freed_at=until)
 
     def drop_buffer(self, index: int) -> None:
         """It keeps its number, with no size and no life."""

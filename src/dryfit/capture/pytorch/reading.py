@@ -11,7 +11,7 @@ from dryfit.capture.pytorch import checkpoints
 from dryfit.capture.pytorch.blocks import backstage, block_of, storage_of, thread
 from dryfit.capture.pytorch.transfers import Transfers, mark_pinned
 from dryfit.instrument.host_clock import HostClock
-from dryfit.script.patching import wrap
+from dryfit.script.patching import wrap, wrap_on_import
 
 Tensor = torch.Tensor
 
@@ -47,6 +47,10 @@ def install(transfers: Transfers, clock: HostClock) -> None:
             transfers.note_float(tensor, block)
         return result
 
+    def as_adapter_type(convert: Callable[..., Tensor], layer: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        casts = dtype == torch.float32 and getattr(layer, "cast_input_dtype_enabled", True) and tensor is not None
+        return tensor.float() if casts else convert(layer, tensor, dtype)
+
     def pin(pinned: Callable[..., Tensor], tensor: Tensor, *args: Any, **options: Any) -> Tensor:
         mark_pinned(tensor)
         return pinned(tensor, *args, **options)
@@ -54,6 +58,7 @@ def install(transfers: Transfers, clock: HostClock) -> None:
     for name in _READERS:
         setattr(Tensor, name, reader(name))
     wrap(Tensor, "float", as_float)
+    wrap_on_import("peft.tuners.tuners_utils:BaseTunerLayer._cast_input_dtype", as_adapter_type)
     wrap(Tensor, "pin_memory", pin)
     _for_stand_ins("data_ptr", _address)
     _for_stand_ins("__deepcopy__", _deep_copy)

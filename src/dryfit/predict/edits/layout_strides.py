@@ -11,16 +11,14 @@ from dryfit.records.graph import Call, Operand
 
 Strides = tuple[int, ...]
 
-CONVOLUTIONS = ("aten.convolution", "aten._convolution", "aten.convolution_backward")
+_CONVOLUTIONS = ("aten.convolution", "aten._convolution", "aten.convolution_backward")
 # Parts of the names of operators whose images come out in the format that they went in.
 _KEEP_FORMAT = ("batch_norm", "pool", "upsample", "_pad", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
 # Laid out as pointwise operators are, though torch does not tag them so.
-_LIKE_POINTWISE = frozenset(
-    f"aten.{name}"
-    for name in """_to_copy clone native_dropout where masked_fill rsub floor_divide flip hardswish hardswish_backward
-    hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward elu elu_backward
-    mish_backward softplus_backward _prelu_kernel _prelu_kernel_backward mse_loss_backward""".split()
-)
+_LIKE_POINTWISE = (
+    "_to_copy", "native_dropout", "where", "masked_fill", "rsub", "floor_divide", "flip", "hardswish", "hardsigmoid",
+    "hardtanh", "leaky_relu", "elu", "mish", "softplus", "_prelu_kernel", "clone",
+)  # fmt: skip
 
 
 class Layout(NamedTuple):
@@ -57,6 +55,11 @@ def channels_last_strides(shape: Sequence[int]) -> Strides:
     return packed_strides(shape, (1, *range(len(shape) - 1, 1, -1), 0))
 
 
+def packed_like(operand: Operand) -> Strides:
+    """What ``empty_like`` gives: the same order of axes, with no gaps."""
+    return packed_strides(operand.shape, _fastest_first(operand.shape, [operand]))
+
+
 def has_strides(operand: Operand, strides: Strides) -> bool:
     """Those of axes of one element make no difference."""
     return all(
@@ -85,8 +88,10 @@ def laid_out(call: Call, output: Operand) -> Operand:
     """A new result of the call, whose inputs have their new strides."""
     if "memory_format" in call.attributes and call.attributes["memory_format"] != "preserve_format":
         return output
-    if call.kind == "pointwise" or call.name in _LIKE_POINTWISE or call.name.endswith("_like"):
-        return replace(output, strides=packed_strides(output.shape, _fastest_first(output.shape, call.inputs)))
+    name = call.name.removeprefix("aten.")
+    if call.kind == "pointwise" or name.removesuffix("_backward") in _LIKE_POINTWISE or name.endswith("_like"):
+        inputs = call.inputs[::-1] if name == "threshold_backward" else call.inputs  # as Activation.cpp lists them
+        return replace(output, strides=packed_strides(output.shape, _fastest_first(output.shape, inputs)))
     if len(output.shape) not in (4, 5) or (channels_last := _answers_channels_last(call)) is None:
         return output
     return replace(output, strides=format_strides(output.shape, channels_last))
@@ -94,7 +99,7 @@ def laid_out(call: Call, output: Operand) -> Operand:
 
 def _answers_channels_last(call: Call) -> bool | None:
     images = [each for each in call.inputs if each.name in ("input", "self", "weight")] or call.inputs[:1]
-    if call.name in CONVOLUTIONS:
+    if call.name in _CONVOLUTIONS:
         return any(map(is_channels_last, images))
     if call.name == "aten.cat":
         return all(map(is_channels_last, call.inputs))

@@ -49,10 +49,10 @@ def _has_sparse_gradients(graph: Graph) -> bool:
 def _words(optimizer: OptimizerSite, sites: Sites) -> str:
     if sites.framework == "trainer" and optimizer.location == sites.model:  # `train()` made it
         if optimizer.name == "AdamW":
-            return f'set `optim="adamw_torch_fused"` in TrainingArguments{at(sites.settings)}'
-        return f"give the Trainer its own `torch.optim.{optimizer.name}(..., fused=True)`{at(sites.model)}"
-    instead = " in place of `foreach=True`" if "foreach" in optimizer.options else ""
-    return f"pass `fused=True` to {optimizer.name}{instead}{at(optimizer.location)}"
+            return f'set optim="adamw_torch_fused" in TrainingArguments{at(sites.settings)}'
+        return f"give the Trainer its own torch.optim.{optimizer.name}(..., fused=True){at(sites.model)}"
+    instead = " in place of foreach=True" if "foreach" in optimizer.options else ""
+    return f"pass fused=True to {optimizer.name}{instead}{at(optimizer.location)}"
 
 
 class _Fuser:

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from dryfit.errors import DryfitError
 from dryfit.predict.edits.edit import Edit, at
 from dryfit.predict.edits.optimizer_updates import lightning_clips
+from dryfit.predict.edits.precision_attention import with_fused_attention
 from dryfit.predict.edits.precision_backward import Backward
 from dryfit.predict.edits.precision_casts import Casts
+from dryfit.predict.edits.precision_flash import in_flash_layouts
 from dryfit.predict.edits.precision_forward import Forward
 from dryfit.predict.edits.precision_rules import POLICIES, Policy, has_half_products
 from dryfit.predict.edits.precision_scaler import with_scaler
@@ -24,7 +26,7 @@ _MATRIX_PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.a
 # Autocast fails on these unless the script changes with it.
 _ALSO_NEEDED = {
     "aten.binary_cross_entropy": "compute the binary cross-entropy from logits",
-    "aten._fft_r2c": "call `.float()` before each FFT",
+    "aten._fft_r2c": "call .float() before each FFT",
 }
 
 
@@ -38,7 +40,8 @@ def mixed_precision(phase: GraphPhase, dtype: str) -> Edit | None:
     if any("fused" in each.options for each in graph.sites.optimizers) and lightning_clips(graph):
         return None
     scales = dtype == "float16" and phase.trains
-    edited = _under_autocast(graph, dtype)
+    # Flash attention needs Ampere, as bfloat16 does. Float16 is for the GPUs before it.
+    edited = _under_autocast(in_flash_layouts(with_fused_attention(graph)) if dtype == "bfloat16" else graph, dtype)
     change = Change("mixed-precision", _words(graph, dtype, scales), changes_numerics=True)
     return Edit(replace(phase, graph=with_scaler(edited) if scales else edited), change)
 
@@ -49,9 +52,9 @@ def tf32(phase: GraphPhase) -> Edit | None:
     if phase.tf32_matmul or not _runs_in_float32(phase.graph, list(_MATRIX_PRODUCTS)):
         return None
     if sites.framework == "trainer":
-        words = f"set `tf32=True` in TrainingArguments{at(sites.settings)}"
+        words = f"set tf32=True in TrainingArguments{at(sites.settings)}"
     else:
-        words = f'call `torch.set_float32_matmul_precision("high")` before the model runs{at(sites.model)}'
+        words = f'call torch.set_float32_matmul_precision("high") before the model runs{at(sites.model)}'
     return Edit(replace(phase, tf32_matmul=True), Change("tf32", words, changes_numerics=True))
 
 
@@ -115,16 +118,16 @@ def _stages(graph: Graph) -> list[tuple[_Stage, range]]:
 def _words(graph: Graph, dtype: str, scales: bool) -> str:
     sites, short = graph.sites, "bf16" if dtype == "bfloat16" else "fp16"
     if sites.framework == "trainer":
-        words = f"set `{short}=True` in TrainingArguments{at(sites.settings)}"
+        words = f"set {short}=True in TrainingArguments{at(sites.settings)}"
     elif sites.framework == "lightning":
-        words = f'pass `precision="{short.removeprefix("fp")}-mixed"` to the Trainer{at(sites.settings)}'
+        words = f'pass precision="{short.removeprefix("fp")}-mixed" to the Trainer{at(sites.settings)}'
     elif sites.framework == "accelerate":
-        words = f'pass `mixed_precision="{short}"` to Accelerator{at(sites.settings)}'
+        words = f'pass mixed_precision="{short}" to Accelerator{at(sites.settings)}'
     else:
         trains = any(scope.role == "backward" for scope in graph.scopes)
         evaluates = trains and any(span.activity == "evaluation" for span in graph.spans)
         words = f"run the model{at(sites.model)}{' and the loss' if trains else ''}"
-        words += f' under `torch.autocast("cuda", torch.{dtype})`{", in evaluation too" if evaluates else ""}'
-        words += f", and step through a `torch.amp.GradScaler`{at(sites.backward)}" if scales else ""
+        words += f' under torch.autocast("cuda", torch.{dtype}){", in evaluation too" if evaluates else ""}'
+        words += f", and step through a torch.amp.GradScaler{at(sites.backward)}" if scales else ""
     names = {call.name for call in graph.calls}
     return ", and ".join([words, *(also for name, also in _ALSO_NEEDED.items() if name in names)])

@@ -2,8 +2,6 @@
 
 from enum import IntEnum
 
-from msgspec.structs import replace
-
 from dryfit.predict.edits.precision_casts import Casts
 from dryfit.predict.edits.precision_forward import Forward, Node
 from dryfit.predict.edits.precision_rules import POLICIES, Policy
@@ -77,29 +75,28 @@ class Backward:
         buffer, call = op.inputs[index], self._graph.calls[op.call]
         maker = self._made_by.get(buffer)
         wants_half = node.output if node.inputs is None and maker not in (None, op.node) else node.inputs
-        if wants_half in (None, buffer in self._casts.half) or buffer < 0 or call.inputs[index].written:
+        if wants_half is None or buffer < 0 or call.inputs[index].written:
             return buffer
-        copy = self._saved_copy(buffer, call) if maker is None else self._gradient_copy(buffer, op)
+        copy = (
+            self._saved_copy(buffer, wants_half, call) if maker is None else self._gradient_copy(buffer, wants_half, op)
+        )
         if copy is None:
-            if call.kind == "view":
+            if call.kind == "view" or wants_half == (buffer in self._casts.half):
                 return buffer
             copy = self._casts.cast(position, buffer, call.inputs[index])
             self._copies[buffer] = copy, None if self._casts.is_whole(buffer, call.inputs[index]) else op.node
-        self._casts.originals.passed_over(position, buffer)
+        self._casts.originals.read_copy(position, buffer, copy)
         return copy
 
-    def _saved_copy(self, buffer: int, call: Call) -> int | None:
+    def _saved_copy(self, buffer: int, is_half: bool, call: Call) -> int | None:
         """Nodes run last to first, and so ask for a buffer's casts in that order."""
-        if not (copies := self._forward.saved.get(buffer)):
+        if not (copies := self._forward.saved.get((buffer, is_half))):
             return None
-        copy = copies.pop() if len(copies) > 1 and call.kind != "view" else copies[-1]
-        buffers = self._casts.rewriter.buffers
-        buffers[copy] = replace(buffers[copy], kind="activation")
-        return copy
+        return copies.pop() if len(copies) > 1 and call.kind != "view" else copies[-1]
 
-    def _gradient_copy(self, buffer: int, op: Op) -> int | None:
+    def _gradient_copy(self, buffer: int, is_half: bool, op: Op) -> int | None:
         copy, node = self._copies.get(buffer, (None, None))
-        return copy if node in (None, op.node) else None
+        return copy if node in (None, op.node) and is_half == (copy in self._casts.half) else None
 
 
 def _node_by_name(call: Call) -> Node | None:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dryfit.predict.edits.edit_copies import Originals
+from dryfit.predict.edits.edit_copies import Originals, copy_op
+from dryfit.predict.edits.layout_strides import packed_like
 from dryfit.predict.edits.precision_rules import castable, in_half, promotes_to_half
-from dryfit.predict.rewriting import Rewriter, packed_strides, retyped
+from dryfit.predict.rewriting import Rewriter, retyped
 from dryfit.records.graph import Call, Graph, Op, Operand
 
 
@@ -24,14 +25,18 @@ class Casts:
 
     def cast(self, position: int, source: int, operand: Operand) -> int:
         """Queue a copy of the operand in the other type."""
-        op = self.graph.ops[position]
         call, size_bytes = self._cast_call(operand, to_half=source not in self.half)
         copy = self.rewriter.new_buffer(size_bytes)
         if source not in self.half:
             self.half.add(copy)
         self.originals.read(position, (source,))
-        self._queued.append(Op(call, op.scope, (source,), (copy,), op.node))
+        self._queued.append(copy_op(call, self.graph.ops[position], source, copy))
         return copy
+
+    def halve(self, buffer: int) -> None:
+        buffers = self.rewriter.buffers
+        buffers[buffer] = replace(buffers[buffer], size_bytes=buffers[buffer].size_bytes // 2)
+        self.half.add(buffer)
 
     def is_whole(self, buffer: int, operand: Operand) -> bool:
         return buffer < len(self.graph.buffers) and operand.distinct_bytes == self.graph.buffers[buffer].size_bytes
@@ -64,8 +69,7 @@ class Casts:
         if result < 0 or result in self.half or op.outputs[index] in op.inputs:
             return []
         if buffers[result].kind != "gradient":
-            buffers[result] = replace(buffers[result], size_bytes=buffers[result].size_bytes // 2)
-            self.half.add(result)
+            self.halve(result)
             return []
         outputs[index] = self.rewriter.new_buffer(buffers[result].size_bytes // 2)
         widening, _ = self._cast_call(self.rewriter.calls[call].outputs[index], to_half=False)
@@ -87,9 +91,8 @@ class Casts:
         if (operand, to_half) not in self._cast_calls:
             before, after = ("float32", self.dtype) if to_half else (self.dtype, "float32")
             shape = tuple(size if step else 1 for size, step in zip(operand.shape, operand.strides, strict=True))
-            order = sorted(range(len(shape) - 1, -1, -1), key=operand.strides.__getitem__)
             source = retyped(replace(operand, name="self", shape=shape, written=False), before)
-            copy = retyped(replace(source, name="", strides=packed_strides(shape, order)), after)
+            copy = retyped(replace(source, name="", strides=packed_like(source)), after)
             call = Call("aten._to_copy", (source,), (copy,), {"non_blocking": False, "dtype": after})
             self._cast_calls[operand, to_half] = self.rewriter.call_id(call), copy.distinct_bytes
         return self._cast_calls[operand, to_half]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dryfit.predict.edits.precision_casts import Casts
-from dryfit.predict.edits.precision_rules import Policy, policy_of
+from dryfit.predict.edits.precision_composites import Policies
+from dryfit.predict.edits.precision_rules import Policy
 from dryfit.records.graph import AS_FLOAT, Op
 
-_NLL_LOSSES = ("aten.nll_loss_forward", "aten.nll_loss2d_forward")
+_FACTORIES = ("aten.empty", "aten.zeros", "aten.ones", "aten.full", "aten.rand", "aten.randn")
 _WANTS_HALF = {Policy.LOWER: True, Policy.FLOAT32: False}
 
 
@@ -32,15 +33,16 @@ class _Widened(NamedTuple):
 class Forward:
     def __init__(self, casts: Casts) -> None:
         self._casts, self._graph = casts, casts.graph
-        self._policies = [policy_of(call, casts.dtype) for call in casts.graph.calls]
+        self._policies = Policies(casts.graph, casts.dtype)
         optimizers = casts.graph.sites.optimizers
         self._trained = {weight for each in optimizers for group in each.groups for weight in group}
         self.nodes: dict[int, Node] = {}
-        self.saved: defaultdict[int, list[int]] = defaultdict(list)
-        """The casts of each buffer that backward ops may ask for, oldest first."""
+        self.saved: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        """By buffer, and whether they are half: the casts that backward ops may ask for, oldest first."""
         self._cache: dict[int, int] = {}
         self._widened: dict[int, _Widened] = {}
         self._made_in_pass: list[int] = []
+        self._made_to_match: set[int] = set()
         self._last_node = 0
 
     def run(self, position: int, op: Op, autocast: bool) -> None:
@@ -50,8 +52,12 @@ class Forward:
             self._widen(position, op)
             return
         wants_half = False if self._widened and tuple(inputs) != op.inputs else None
-        policy = self._policy(position, op) if autocast else Policy.PROMOTE
-        if policy in _WANTS_HALF:
+        policy = self._policies.at(position) if autocast else Policy.PROMOTE
+        if autocast and call.name in _FACTORIES and call.attributes.get("dtype") == "float32":
+            self._made_to_match.update(op.outputs)
+        elif not self._made_to_match.isdisjoint(inputs):
+            self._match([inputs[index] for index in casts.castable[op.call]])
+        if policy in _WANTS_HALF and call.kind != "view":
             wants_half = _WANTS_HALF[policy]
             for index in casts.castable[op.call]:
                 if (inputs[index] in casts.half) != wants_half and inputs[index] >= 0:
@@ -83,16 +89,14 @@ class Forward:
                 rewriter.keep_buffer(copy, buffer.freed_at)
                 rewriter.buffers[result] = replace(buffer, freed_at=stop)
                 self._widened[result] = _Widened(copy, None)
-                self.saved[result].append(copy)
+                self.saved[result, False].append(copy)
 
-    def _policy(self, position: int, op: Op) -> Policy:
-        """``cross_entropy`` asks for its log-softmax in the logits' own type, and autocast lets it."""
-        graph = self._graph
-        if graph.calls[op.call].name == "aten._log_softmax":
-            following = (each for each in graph.ops[position + 1 : position + 4] if each.scope == op.scope)
-            if any(graph.calls[each.call].name in _NLL_LOSSES for each in following):
-                return Policy.PROMOTE
-        return self._policies[op.call]
+    def _match(self, floats: list[int]) -> None:
+        """A model that names a new tensor's type nearly always takes it from the tensor that it is for."""
+        if others := set(floats) - self._made_to_match:
+            for buffer in self._made_to_match.intersection(floats) if others <= self._casts.half else ():
+                self._casts.halve(buffer)
+            self._made_to_match.difference_update(floats)
 
     def _cast(self, position: int, op: Op, index: int, source: int) -> int:
         """A weight that trains is cast once for the whole region. Anything else is cast at every use."""
@@ -101,11 +105,11 @@ class Forward:
         if is_weight and (source in self._trained or not self._trained):
             if source not in self._cache:
                 self._cache[source] = casts.cast(position, source, operand)
-                self.saved[source] = [self._cache[source]]
+                self.saved[source, True] = [self._cache[source]]
             return self._cache[source]
         copy = casts.cast(position, source, operand)
-        if self._graph.scopes[op.scope].role != "evaluation":
-            self.saved[op.inputs[index]].append(copy)
+        if self._graph.scopes[op.scope].role != "evaluation" and self._graph.calls[op.call].name != "aten.clone":
+            self.saved[op.inputs[index], copy in casts.half].append(copy)
         return copy
 
     def _widen(self, position: int, op: Op) -> None:
@@ -113,7 +117,7 @@ class Forward:
         self._casts.rewriter.replace_op(position, ())
         self._casts.append_queued(position)
         self._widened[op.inputs[0]] = _Widened(copy, None)
-        self.saved[op.inputs[0]].append(copy)
+        self.saved[op.inputs[0], False].append(copy)
 
     def _as_meant(self, buffer: int, op: Op) -> int:
         """In float32, ``x`` and ``x.float()`` are one buffer, so the graph cannot say which an op reads."""

@@ -49,7 +49,7 @@ _SOFTMAXES = ("aten._softmax", "aten._log_softmax")
 # Statistics stay in float32 whatever they describe, and so do a batch norm's weights.
 _ATTENTION_STATISTICS = ("logsumexp",)
 _BATCH_NORM_IMAGES = ("input", "grad_output", "grad_out")
-_MOST_FLASH_HEAD_SIZE = 256
+MOST_FLASH_HEAD_SIZE = 256
 
 
 def policy_of(call: Call, dtype: str) -> Policy:
@@ -71,8 +71,8 @@ def castable(call: Call) -> list[int]:
 
 
 def promotes_to_half(call: Call, halves: Sequence[bool]) -> bool:
-    """A tensor with no axes has a say only among its like, and one that is written has the last word."""
-    floats = [(call.inputs[index], halves[index]) for index in castable(call)]
+    """An empty tensor has no say, one with no axes only among its like, and one that is written the last word."""
+    floats = [(call.inputs[index], halves[index]) for index in castable(call) if call.inputs[index].elements]
     deciding = [half for each, half in floats if each.written] or [half for each, half in floats if each.shape]
     return bool(floats) and all(deciding or [half for _, half in floats]) and call.attributes.get("dtype") is None
 
@@ -94,7 +94,7 @@ def _lowered(operand: Operand, dtype: str) -> Operand:
 
 
 def _by_kernel(call: Call, dtype: str) -> Call:
-    if "efficient_attention" in call.name and suits_flash(call):
+    if becomes_flash(call):
         return replace(call, name=call.name.replace("efficient", "flash"))
     if call.name == "aten._cudnn_rnn":  # its reserve is counted in bytes
         output, hidden, cell, reserve, *rest = call.outputs
@@ -106,12 +106,14 @@ def _by_kernel(call: Call, dtype: str) -> Call:
     return call
 
 
-def suits_flash(call: Call) -> bool:
+def becomes_flash(call: Call) -> bool:
     """The conditions of ``can_use_flash_attention`` (sdp_utils.cpp) that efficient attention does not share."""
+    if "efficient_attention" not in call.name:
+        return False
     given = {operand.name: operand.shape for operand in call.inputs}
     query, key, value = given["query"], given["key"], given["value"]
     is_ragged = call.attributes.get("is_causal") and query[-2] != key[-2]
-    return "attn_bias" not in given and query[-1] == value[-1] <= _MOST_FLASH_HEAD_SIZE and not is_ragged
+    return "attn_bias" not in given and query[-1] == value[-1] <= MOST_FLASH_HEAD_SIZE and not is_ragged
 
 
 def _with(call: Call, **attributes: Any) -> Call:

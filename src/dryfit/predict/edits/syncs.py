@@ -15,10 +15,10 @@ from dryfit.records.workload import GraphPhase
 _LOG_LATER = "keep the value on the GPU, and read it only every 50 steps or so"
 # By `via`: how the script's own line reads a tensor.
 _READS = {
-    "item": "`.item()`",
-    "tolist": "`.tolist()`",
-    "__float__": "`float()`",
-    "cpu": "`.cpu()`",
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "__float__": "float()",
+    "cpu": ".cpu()",
     "__format__": "printing a tensor",
     "__repr__": "printing a tensor",
 }
@@ -67,35 +67,35 @@ def _remedy(call: Call, sites: Sites, has_loader: bool) -> _Remedy | None:
     if library:
         return _framework_remedy(call, library, via, sites)
     if call.name == SYNCHRONIZE and via == "synchronize":
-        return _Remedy("remove `synchronize()`{}", site)
+        return _Remedy("remove synchronize(){}", site)
     if call.name == TO_DEVICE and via in ("to", "copy_") and call.inputs[0].shape:
-        pin = "" if has_loader or call.attributes.get("pinned") else "`.pin_memory()` and "
-        return _Remedy(f"send the batch with {pin}`non_blocking=True`{{}}", site)
+        pin = "" if has_loader or call.attributes.get("pinned") else ".pin_memory() and "
+        return _Remedy(f"send the batch with {pin}non_blocking=True{{}}", site)
     if call.name != TO_HOST or via not in _READS:
         return None
     if call.inputs[0].elements > 1 and via == "cpu":
-        return _Remedy('use `.to("cpu", non_blocking=True)`{}, and synchronize before reading the copies', site)
+        return _Remedy('use .to("cpu", non_blocking=True){}, and synchronize before reading the copies', site)
     return _Remedy(f"in place of {_READS[via]}{{}}, {_LOG_LATER}", site)
 
 
 def _framework_remedy(call: Call, library: str, via: str, sites: Sites) -> _Remedy | None:
     sends_batch = call.name == TO_DEVICE and library == "accelerate.utils.operations"
     if sends_batch and sites.framework == "trainer":
-        return _Remedy("set `accelerator_config=dict(non_blocking=True)` in TrainingArguments{}", sites.settings)
+        return _Remedy("set accelerator_config=dict(non_blocking=True) in TrainingArguments{}", sites.settings)
     if sends_batch:
-        words = "pass `dataloader_config=DataLoaderConfiguration(non_blocking=True)` to Accelerator{}"
+        words = "pass dataloader_config=DataLoaderConfiguration(non_blocking=True) to Accelerator{}"
         return _Remedy(words, sites.settings)
     if library == "transformers.trainer" and via == "__bool__":
-        return _Remedy("set `logging_nan_inf_filter=False` in TrainingArguments{}", sites.settings)
+        return _Remedy("set logging_nan_inf_filter=False in TrainingArguments{}", sites.settings)
     if library.endswith("fabric.utilities.apply_func") and via == "item":
-        return _Remedy("log without `prog_bar=True`, or raise the progress bar's `refresh_rate`{}", sites.settings)
+        return _Remedy("log without prog_bar=True, or raise the progress bar's refresh_rate{}", sites.settings)
     return None
 
 
 def _pinning(location: str, sites: Sites) -> _Remedy:
     if sites.framework == "trainer":
-        return _Remedy("set `dataloader_pin_memory=True` in TrainingArguments{}", sites.settings)
-    return _Remedy("pass `pin_memory=True` to the DataLoader{}", location)
+        return _Remedy("set dataloader_pin_memory=True in TrainingArguments{}", sites.settings)
+    return _Remedy("pass pin_memory=True to the DataLoader{}", location)
 
 
 def _is_needed(phase: GraphPhase, position: int) -> bool:
