@@ -1,6 +1,6 @@
 """The published runs that say something of memory, each with the script and arguments that do what was run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from step_cases import step_cases
 from tables import Side, machine_of, rows
 
 from dryfit.hardware.specs import Machine
+from dryfit.records.workload import GraphPhase
 
 # For runs that gave no result, whose length the table leaves blank. Their weights alone fill the GPU.
 _USUAL_LENGTH = 4096
@@ -26,8 +27,8 @@ class MemoryCase(NamedTuple):
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
     step_seconds: float | None = None
-    parameters: float | None = None
-    """By which a model that timm has changed since is told."""
+    is_comparable: Callable[[GraphPhase], bool] = lambda _phase: True
+    """False of a model that its library has changed since."""
 
 
 def memory_cases(folder: Path, side: Side) -> list[MemoryCase]:
@@ -80,7 +81,7 @@ def image_runs(folder: Path, side: Side) -> Iterator[MemoryCase]:
     for case in step_cases(folder, side):
         if case.table in _IMAGE_TRAINING:
             described = case.table, case.model, case.job, case.arguments, case.machine
-            yield MemoryCase(*described, ran=True, step_seconds=case.seconds, parameters=case.parameters)
+            yield MemoryCase(*described, ran=True, step_seconds=case.seconds, is_comparable=case.is_comparable)
 
 
 def _count(text: str) -> int | None:

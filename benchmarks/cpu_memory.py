@@ -23,6 +23,7 @@ MODELS = {
     "llama": "tokens(T.LlamaForCausalLM(T.LlamaConfig(**SMALL_LLAMA)), 4, 512)",
     "t5": "tokens(T.T5ForConditionalGeneration(T.T5Config(decoder_start_token_id=0)), 4, 256)",
     "lstm": "recurrent(torch.nn.LSTM(512, 512, 2), 64, 200)",
+    "lstm_small": "recurrent(torch.nn.LSTM(256, 256, 2, batch_first=True), 32, 16)",
     "gru": "recurrent(torch.nn.GRU(512, 512, 2), 64, 100)",
 }
 JOB = """
@@ -38,7 +39,7 @@ def tokens(model, batch, length):
     return model, lambda: model(ids := torch.randint(1000, (batch, length)), labels=ids).loss
 
 def recurrent(model, batch, length):
-    return model, lambda: model(torch.randn(length, batch, 512))[0].square().mean()
+    return model, lambda: model(torch.randn(length, batch, model.input_size))[0].square().mean()
 
 def main():
     model, loss = {model}

@@ -1,7 +1,7 @@
 """All that a graph asks of a device's memory, as arrays: its buffers, and what each op takes while it runs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from dryfit.predict import onednn
 from dryfit.predict.allocator import EMPTY_THE_CACHE, FREE
 from dryfit.predict.memo import by_identity
-from dryfit.predict.memory_scratch import cudnn_workspace_bytes, is_convolution, scratch_bytes
-from dryfit.records.graph import Graph, Op, Role
+from dryfit.predict.memory_scratch import cudnn_workspace_bytes, dense_copies, is_convolution, scratch_bytes
+from dryfit.records.graph import Graph, Op
 from dryfit.records.workload import EMPTY_CACHE
 
 Integers = NDArray[np.int64]
@@ -19,7 +19,6 @@ Mask = NDArray[np.bool_]
 # What a request gives in place of a buffer's number.
 SCRATCH, OPTIONAL = -1, -2
 _USE_BLAS = ("mm", "mv", "dot", "_addmm_activation", "_cudnn_rnn", "gemm_4bit", "int8_linear_matmul")
-_ROLES = get_args(Role)
 
 
 class Requests(NamedTuple):
@@ -60,7 +59,7 @@ class Demand:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._call, scope = _columns(graph.ops)
-        self._role = np.array([_ROLES.index(each.role) for each in graph.scopes], np.int64)[scope]
+        self._in_autograd = np.array([each.role in ("backward", "recompute") for each in graph.scopes], np.bool_)[scope]
         self._on_device = ~np.array([each.on_host for each in graph.scopes], np.bool_)[scope]
         rows = [(each.size_bytes, each.allocated_at, each.freed_at, each.on_host) for each in graph.buffers]
         size, allocated_at, freed_at, on_host = np.array(rows, np.int64).reshape(-1, 4).T
@@ -75,7 +74,8 @@ class Demand:
         self.convolution_dtypes = {call.inputs[0].dtype for call in graph.calls if is_convolution(call) and call.inputs}
 
     def on_a_cpu(self) -> Requests:
-        scratch = self._per_op([[onednn.scratch_bytes(call)] for call in self.graph.calls], SCRATCH, np.True_)
+        per_call = [[*dense_copies(call), onednn.scratch_bytes(call)] for call in self.graph.calls]
+        scratch = self._per_op(per_call, SCRATCH, np.True_)
         return Requests.joined(self.device_buffers, self.host_buffers, scratch)
 
     def on_a_gpu(self, tensor_core_dtypes: Sequence[str], blas_workspaces: Sequence[int]) -> Requests:
@@ -101,7 +101,7 @@ class Demand:
     def _blas_workspaces(self, sizes: Sequence[int]) -> Requests:
         """Each thread takes them at its first product and never lets go. Autograd has a thread of its own."""
         at = self._positions([call.name.removesuffix("_backward").endswith(_USE_BLAS) for call in self.graph.calls])
-        in_autograd = np.isin(self._role[at], [_ROLES.index("backward"), _ROLES.index("recompute")])
+        in_autograd = self._in_autograd[at]
         firsts = [*at[~in_autograd][:1], *at[in_autograd][:1]]
         rows = [(size, first, len(self.graph.ops), SCRATCH) for first in firsts for size in sizes if size]
         return Requests(*np.array(rows, np.int64).reshape(-1, 4).T)

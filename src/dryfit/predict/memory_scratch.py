@@ -31,13 +31,14 @@ def scratch_bytes(call: Call) -> list[int]:
 def cudnn_workspace_bytes(call: Call) -> int:
     """On tensor cores, which want channels last: the image, filter and result in that layout.
 
-    torch tries another algorithm if there is no room for it (cudnn/Conv_v8.cpp).
+    A 1 by 1 filter is a plain product in either layout. torch tries another algorithm if there is no room for a
+    workspace (cudnn/Conv_v8.cpp).
     """
     image, weight, result = _convolved(call)
     if is_channels_last(image) or is_channels_last(weight) or weight.shape[1] == 1 < call.attributes["groups"]:
         return 0
     is_product = math.prod(weight.shape[2:]) == 1 and set(call.attributes["stride"]) == {1}
-    return 0 if is_product and call.outputs[0] is result else _bytes(image) + _bytes(weight) + _bytes(result)
+    return 0 if is_product else _bytes(image) + _bytes(weight) + _bytes(result)
 
 
 def is_convolution(call: Call) -> bool:

@@ -72,12 +72,18 @@ def _caveat(graph: Graph, found: Followed) -> str | None:
     forward = {index for index, scope in enumerate(graph.scopes) if scope.role == "forward"}
     variants = [found.variants[index] for index in {op.call for op in found.ops if op.scope in forward}]
     calls = [graph.calls[each.call] for each in variants]
-    if any("batch_norm" in call.name and call.attributes.get("training", "update" in call.name) for call in calls):
+    if any(map(_normalises_over_samples, calls, variants)):
         return "batch norm then sees fewer samples"
     compares = any(len(marks) > 1 and all(mark.growing_bytes for mark in marks) for marks in found.markings)
     if compares or any(map(_pools_samples, calls, variants)):
         return "samples then meet fewer others"
     return "dropout then draws other masks" if any(map(_drops, calls)) else None
+
+
+def _normalises_over_samples(call: Call, variant: Variant) -> bool:
+    """Weight standardisation and instance norm use the same operator, with no batch on its first axis."""
+    trains = call.attributes.get("training", "_with_update" in call.name)
+    return "batch_norm" in call.name and trains and 0 in variant.placement.runs[0]
 
 
 def _pools_samples(call: Call, variant: Variant) -> bool:
