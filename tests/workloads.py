@@ -6,6 +6,8 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dryfit.records.graph import TO_DEVICE, TO_HOST, Buffer, Call, Graph, HostWork, Op, Operand, Scope, Span
 from dryfit.records.workload import Capture, GpuView, GraphPhase, Length, Loader, Origin, Workload
 
@@ -102,6 +104,18 @@ def loader(*, cpu_seconds=0.0, workers=0, samples_per_batch=64, **fields):
         workers=workers,
         **defaults | fields,
     )
+
+
+def with_loader(workload, source):
+    """The same job, with each step's batch fetched from a DataLoader."""
+    (capture,) = workload.captures
+    (phase,) = capture.phases
+    spans = tuple(
+        replace(span, host_work=(HostWork(span.start, loader=0),)) if span.activity == "step" else span
+        for span in phase.graph.spans
+    )
+    phase = replace(phase, graph=replace(phase.graph, spans=spans), loaders=(source,))
+    return replace(workload, captures=(replace(capture, phases=(phase,)),))
 
 
 def workload_of(graph, *, steps=1.0, covers="job", samples_per_step=None, gpu=H100, capture=None, **phase):

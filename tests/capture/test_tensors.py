@@ -222,5 +222,5 @@ def test_peak_memory_matches_a_real_cpu_run(real, tmp_path):
         result = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())))
         """,
     )
-    (option,) = dryfit.plan(write_script(tmp_path, CPU_JOB, "main()"), on="local").options
+    option = dryfit.plan(write_script(tmp_path, CPU_JOB, "main()"), on="local").options[0]
     assert option.peak_allocated_bytes == pytest.approx(measured, rel=0.02)

@@ -141,7 +141,7 @@ def test_a_branch_on_bf16_is_saved_for_both_sides_and_planned_again_without_torc
     script.unlink()
     without_torch = "import sys; sys.modules['torch'] = None; from dryfit.cli import main; sys.exit(main())"
     words = ["plan", "job.json", "--on", "t4", "--on", "l4", "--json", "-"]
-    t4, l4 = json.loads(subprocess.check_output([sys.executable, "-c", without_torch, *words]))["options"]
+    t4, l4, *_ = json.loads(subprocess.check_output([sys.executable, "-c", without_torch, *words]))["options"]
     assert t4["peak_allocated_bytes"] > 1.5 * l4["peak_allocated_bytes"]
     assert t4["notes"] == []
 

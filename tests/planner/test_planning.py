@@ -32,7 +32,7 @@ def test_heavy_products_go_to_one_gpu():
 def test_a_starved_gpu_gets_workers_and_is_told_what_it_lacks():
     workload = mlp_job(**HEAVY, loader=loader(cpu_seconds=2.0))
     result = dryfit.plan(workload, on="aws:p5.4xlarge")
-    as_written, changed = result.options
+    as_written, changed, *_ = result.options
     assert (as_written.changes, as_written.bottleneck, result.pick) == ((), "input", changed)
     assert changed.changes[0].edit == "set num_workers=16 in the DataLoader at train.py:10"
     assert changed.step_seconds == predicted(workload, "aws:p5.4xlarge", workers=16).step_seconds
@@ -60,12 +60,16 @@ def test_a_job_too_big_for_one_gpu_is_told_so_with_numbers():
     plan = dryfit.plan(mlp_job(layers=400, width=8192, batch=4096, steps=100_000)).plan
     assert plan.verdict is None
     assert "fits no single GPU" in plan.headline
-    assert "178 GiB" in plan.headline
+    assert "MI300X" in plan.headline
+    assert "192 GiB" in plan.headline
 
 
 def test_each_named_machine_has_one_option_as_written_even_where_it_does_not_fit():
     names = ["8xh100", "t4", "H100", "h100", "2x8xh100"]
-    options = dryfit.plan(mlp_job(layers=40, width=8192), on=names).options
+    every = dryfit.plan(mlp_job(layers=40, width=8192), on=names).options
+    options = tuple(each for each in every if not each.changes)
+    assert options == every[: len(names)]
+    assert len({each.id for each in every}) == len(every)
     assert [each.id for each in options] == ["8xh100-sxm", "t4", "h100-sxm", "h100-sxm#2", "2x8xh100-sxm"]
     eight, t4, one, _, sixteen = options
     assert (t4.fits, one.fits) == (False, True)
@@ -106,7 +110,7 @@ def test_total_time_scales_steps_and_evaluation_but_not_start_up(keywords, steps
     workload = workload_of(trace.graph(), length=Length(100, "job", "", steps_per_epoch=20, tokens_per_step=500))
     parts = predicted(workload, "l4")
     one_trial = steps * parts.step_seconds + steps / 100 * parts.evaluation_seconds + parts.once_seconds
-    (option,) = dryfit.plan(workload, on="l4", **keywords).options
+    option = dryfit.plan(workload, on="l4", **keywords).options[0]
     assert option.total_seconds == pytest.approx(trials * one_trial)
     assert option.usd == pytest.approx(option.total_seconds / 3600 * option.hardware.usd_per_hour)
 
@@ -164,6 +168,25 @@ def test_moving_the_model_is_said_but_is_not_a_change(placement, other_side):
     result = dryfit.plan(mlp_job(capture={"placement": placement}), on=other_side)
     assert result.pick.changes == ()
     assert "assume that you move" in " ".join(repr(result).split("\n\n")[0].split())
+
+
+def test_amd_and_tpu_options_say_what_the_script_must_change():
+    trace = Trace()
+    trace.op("bitsandbytes.dequantize_4bit", {"A": trace.tensor(4096)}, trace.tensor(4096))
+    trace.end_span()
+    h100, mi300x, mi250, tpu, *_ = dryfit.plan(
+        workload_of(trace.graph()), on=["h100", "mi300x", "mi250", "tpu-v5e"]
+    ).options
+    assert h100.caveats == ()
+    assert ["bitsandbytes" in each and "ROCm" in each for each in mi300x.caveats] == [True]
+    assert "2 devices to torch" in mi250.caveats[0]
+    assert ("PyTorch/XLA" in tpu.caveats[0], tpu.basis, tpu.usd) == (True, "data-sheet", None)
+
+
+def test_a_tpu_is_a_candidate_only_when_named():
+    workload = mlp_job(**HEAVY)
+    assert not any("tpu" in (each.hardware.gpu or "") for each in dryfit.plan(workload).options)
+    assert dryfit.plan(workload, on="tpu-v6e").verdict.option == "tpu-v6e"
 
 
 def test_the_json_has_the_promised_keys_and_lists_unmodelled_ops():

@@ -9,6 +9,7 @@ from dryfit.planner.verdict import decide
 from dryfit.records.plan import Change, Hardware, Limits, Option
 
 WORKERS = Change("loader-workers", "set num_workers=8", changes_numerics=False)
+FUSED = Change("fused-optimizer", "pass fused=True", changes_numerics=False)
 
 
 def option(id_, hours, usd, *, gpus=0, cores=8, fits=True, changes=(), known=True):
@@ -94,6 +95,10 @@ CASES = {
         [gpu("a", 9, 9), gpu("a+", 1, 1, changes=(Change("kind", "edit", changes_numerics=True),))],
         "a",
     ),
+    "an edit that gains a few percent is not asked for": ([gpu("a", 9, 9), gpu("b+", 8.5, 8.5, changes=(FUSED,))], "a"),
+    "nor one that saves moments": ([gpu("a", 0.1, 0.5), gpu("b+", 0.05, 0.3, changes=(FUSED,))], "a"),
+    "but one that saves time is": ([gpu("a", 9, 9), gpu("b+", 7, 9, changes=(FUSED,))], "b+"),
+    "and so is one that saves money": ([gpu("a", 9, 27), gpu("b+", 20, 9, changes=(FUSED,))], "b+"),
     "a CPU takes what no GPU holds, in time": ([gpu("g", 1, 7, fits=False), big_cpu(20, 170)], "big-cpu"),
     "but not late": ([gpu("g", 9, 60, fits=False), big_cpu(900, 8e3)], None),
     "nothing fits": ([gpu("g", 1, 7, fits=False), big_cpu(1, 9, fits=False)], None),

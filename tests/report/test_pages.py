@@ -39,6 +39,13 @@ def test_the_first_screen_leads_with_the_verdict_and_marks_what_was_measured():
         assert words in text
 
 
+def test_the_first_screen_says_how_far_to_trust_the_pick():
+    here, rented = (" ".join(repr(dryfit.plan(mlp_job(width=64), on=on)).split()) for on in ("local", "mi355x"))
+    assert "in nine of ten real runs. Basis: data-sheet" in rented
+    assert "docs/accuracy.md" in rented
+    assert ("dryfit machine --calibrate" in here, "--calibrate" in rented) == (True, False)
+
+
 def test_input_costs_too_small_to_measure_are_left_out():
     text = repr(dryfit.plan(mlp_job(loader=loader(cpu_seconds=1e-6, read_bytes=0.16)), on="l4"))
     assert "Input per sample, measured: 4.0 KiB to the device." in text
@@ -47,7 +54,8 @@ def test_input_costs_too_small_to_measure_are_left_out():
 def test_notes_on_many_machines_stay_few_and_distinct():
     result = dryfit.plan(STARVED, on=["h100", "h100", "l4", "a10", "t4", "l40s", "a40", "a100"])
     (notes,) = (block.bullets for block in result.page() if getattr(block, "text", "") == "Notes:")
-    assert len(notes) == len(set(notes)) <= 8
+    told = [note for note in notes if not note.startswith("and ")]
+    assert len(told) == len(set(told)) <= 7
     assert as_text(result.page(everything=True)).count("Assumed for") == 7
 
 

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from dryfit.hardware.specs import Gpu, Machine
+from dryfit.records.graph import Call
 from dryfit.records.workload import Capture, GpuView, Workload
+
+# Operators that every build of torch has, or compiles for its own device.
+_PORTABLE = frozenset({"aten", "prims", "dryfit", "torchvision"})
 
 
 def view_of(gpu: Gpu) -> GpuView:
@@ -49,3 +53,26 @@ def caveats(capture: Capture, machine: Machine) -> Iterator[str]:
         yield "The script hard-codes CUDA: the CPU figures assume that you move its model to the CPU."
     if not machine.gpu and capture.gpu and capture.differs_without_gpu:
         yield "The CPU figures use the ops recorded for a GPU, and without one the script would run others."
+    if machine.gpu:
+        yield from _porting(capture, machine.gpu)
+
+
+def _porting(capture: Capture, gpu: Gpu) -> Iterator[str]:
+    if gpu.vendor == "google":
+        yield "TPU figures are a plain data-sheet estimate for one chip. The script must be ported to PyTorch/XLA."
+    if gpu.devices_per_card > 1:
+        yield f"An {gpu.id.upper()} is {gpu.devices_per_card} devices to torch. The figures are for one of them."
+    if gpu.vendor != "nvidia" and (libraries := " and ".join(_cuda_libraries(capture))):
+        remedy = "AMD needs their ROCm builds, if any" if gpu.vendor == "amd" else "A TPU cannot run them"
+        yield f"The script calls CUDA kernels from {libraries}. {remedy}."
+
+
+def _cuda_libraries(capture: Capture) -> list[str]:
+    calls = (call for phase in capture.phases for call in phase.graph.calls)
+    return sorted({_library_of(call) for call in calls} - _PORTABLE)
+
+
+def _library_of(call: Call) -> str:
+    """A library that wraps torch's own kernels, as flash-attn does, is recorded as them and named beside."""
+    namespace = call.name.partition(".")[0]
+    return str(call.attributes.get("library", namespace)) if namespace == "aten" else namespace

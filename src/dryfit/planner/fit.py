@@ -1,12 +1,19 @@
 """Whether a job fits a machine. A wrong yes costs more than a wrong no, so some memory must stay free."""
 
 from dryfit.hardware.specs import Machine
+from dryfit.predict.memory import GPU_MARGIN
 from dryfit.records.estimate import Estimate
 from dryfit.units import format_bytes
 
-GPU_MARGIN = 0.03
+__all__ = ["GPU_MARGIN", "RAM_MARGIN", "shortfall", "usable_bytes"]
+
 # The operating system and the page cache live in RAM too.
 RAM_MARGIN = 0.10
+
+
+def usable_bytes(machine: Machine) -> int:
+    """Of the device that runs the model."""
+    return int(machine.gpu.memory_bytes * (1 - GPU_MARGIN) if machine.gpu else machine.ram_bytes * (1 - RAM_MARGIN))
 
 
 def shortfall(estimate: Estimate, machine: Machine) -> str | None:

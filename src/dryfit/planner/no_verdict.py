@@ -6,7 +6,10 @@ from dryfit.planner import phrases, ranking
 from dryfit.planner.decision import Decision
 from dryfit.records.plan import Limits, Option, Unit
 
-_SHRINK = "Shrink it (a smaller batch, recomputation, lower precision, LoRA) or shard it over several GPUs."
+_SHRINK = (
+    "No edit that keeps the numerics makes it fit. Shrink the model's state (LoRA, bf16 or 4-bit weights, an 8-bit "
+    "optimizer) or shard it over several GPUs."
+)
 
 
 def too_big_for_gpus(options: Sequence[Option], *, named: bool) -> str | None:
@@ -14,7 +17,7 @@ def too_big_for_gpus(options: Sequence[Option], *, named: bool) -> str | None:
     on_gpus = [each for each in options if each.tier != "cpu" and each.fits is not None]
     if not on_gpus or any(each.fits for each in on_gpus):
         return None
-    largest = max(on_gpus, key=lambda each: (each.hardware.memory_bytes, each.hardware.ram_bytes))
+    largest = max(on_gpus, key=lambda each: (each.hardware.memory_bytes, each.hardware.ram_bytes, not each.changes))
     scope = " of those named" if named else ""
     gpu = (largest.hardware.gpu or "").upper()
     return f"fits no single GPU{scope}: on the largest, {gpu}, it {largest.why_not}"
@@ -35,6 +38,14 @@ def nothing_fits(options: Sequence[Option], too_big: str | None) -> Decision:
         return Decision(None, f"This job {too_big}.", (_SHRINK,))
     largest = max(known, key=lambda each: each.hardware.ram_bytes)
     return Decision(None, f"This job does not fit: on {phrases.name(largest)} it {largest.why_not}.", ())
+
+
+def unless_numerics_change(decision: Decision, offer: Option, unit: Unit) -> Decision:
+    reason = (
+        f"If the numerics may change, run it on {offer.machine} with {phrases.listed(offer.changes)}: "
+        f"{phrases.figures(offer, unit)}."
+    )
+    return decision._replace(reasons=(reason, *(each for each in decision.reasons if each != _SHRINK)))
 
 
 def nothing_affordable(fitting: Sequence[Option], limits: Limits) -> Decision:

@@ -1,42 +1,32 @@
-"""The options that one machine offers: the job as written, and with the edits that pay."""
+"""Filling in an Option: its machine, its figures, and what its changes gain."""
 
 from msgspec.structs import replace
 
 from dryfit.hardware.specs import Machine
-from dryfit.planner import coverage, feeding, fit, length
+from dryfit.planner import feeding, fit, length
 from dryfit.planner.request import Request
-from dryfit.predict.estimate import estimate
 from dryfit.pricing.rent import rent_usd, usd_per_hour
 from dryfit.records.estimate import Estimate
-from dryfit.records.plan import Hardware, Option, Tier
+from dryfit.records.plan import Hardware, Option
 from dryfit.records.workload import Capture, Workload
 
-_LEAST_SPEEDUP = 1.05
+
+def blank(machine: Machine, id_: str) -> Option:
+    return Option(id=id_, machine=machine.id, tier="single-gpu" if machine.gpu else "cpu", hardware=_hardware(machine))
 
 
-def options_on(machine: Machine, id_: str, workload: Workload, request: Request) -> list[Option]:
-    tier: Tier = "single-gpu" if machine.gpu else "cpu"
-    blank = Option(id=id_, machine=machine.id, tier=tier, hardware=_hardware(machine))
-    capture = coverage.capture_for(workload, machine)
-    if capture is None:
-        return [replace(blank, why_not=f"has no figures: {coverage.why_uncovered(workload)}")]
-    predicted = estimate(workload, capture, machine)
-    as_written = _with_figures(blank, predicted, machine, capture, workload, request)
-    if not (edit := feeding.more_workers(predicted.feeding, machine, capture)):
-        return [as_written]
-    workers, change = edit
-    improved = estimate(workload, capture, machine, workers=workers)
-    changed = _with_figures(blank, improved, machine, capture, workload, request)
-    speedup = (as_written.unit_seconds or 0) / (changed.unit_seconds or 1)
-    if speedup < _LEAST_SPEEDUP or not changed.fits:
-        return [as_written]
-    return [
-        as_written,
-        replace(changed, id=f"{id_}+workers", changes=(change,), as_written=id_, speedup=speedup),
-    ]
+def against(as_written: Option, option: Option) -> Option:
+    return replace(
+        option,
+        as_written=as_written.id,
+        speedup=(as_written.unit_seconds or 0) / (option.unit_seconds or 1),
+        saved_seconds=(as_written.unit_seconds or 0) - (option.unit_seconds or 0),
+        saved_usd=None if option.unit_usd is None else (as_written.unit_usd or 0) - option.unit_usd,
+        saved_bytes=(as_written.needed_bytes or 0) - (option.needed_bytes or 0),
+    )
 
 
-def _with_figures(
+def with_figures(
     blank: Option,
     predicted: Estimate,
     machine: Machine,
@@ -62,11 +52,12 @@ def _with_figures(
         peak_reserved_bytes=predicted.peak_reserved_bytes,
         needed_bytes=predicted.needed_bytes,
         host_bytes=predicted.host_bytes,
+        peak_parts=predicted.peak_parts,
+        start_seconds=predicted.once_seconds,
         basis=predicted.basis,
         bottleneck=predicted.bottleneck,
         feeding=predicted.feeding,
         starved=feeding.starvation(predicted.feeding, machine),
-        caveats=tuple(coverage.caveats(capture, machine)),
         notes=predicted.notes,
     )
     if unit != "job":

@@ -1,7 +1,9 @@
 """How the verdict speaks of options."""
 
+from collections.abc import Sequence
+
 from dryfit.planner.ranking import seconds
-from dryfit.records.plan import Limits, Option, Unit
+from dryfit.records.plan import Change, Limits, Option, Unit
 from dryfit.units import (
     counted,
     format_limit,
@@ -11,10 +13,29 @@ from dryfit.units import (
     format_usd_per_million,
 )
 
+_CHANGES = {
+    "loader-workers": "more loader workers",
+    "mixed-precision": "mixed precision",
+    "tf32": "TF32",
+    "channels-last": "channels_last",
+    "fused-optimizer": "a fused optimizer",
+    "remove-sync": "fewer syncs",
+    "micro-batch": "micro-batches",
+    "compile": "torch.compile",
+    "expandable-segments": "expandable segments",
+}
+
 
 def name(option: Option) -> str:
     machine = "this machine" if option.hardware.is_local else option.machine
-    return f"{machine} with more loader workers" if option.changes else machine
+    changes = listed(option.changes) if len(option.changes) == 1 else counted(len(option.changes), "change")
+    return f"{machine} with {changes}" if option.changes else machine
+
+
+def listed(changes: Sequence[Change]) -> str:
+    """``recomputation, torch.compile and more loader workers``."""
+    *others, last = dict.fromkeys(_CHANGES.get(change.kind, change.kind) for change in changes)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def figures(option: Option, unit: Unit) -> str:
@@ -42,7 +63,7 @@ def headline(pick: Option, unit: Unit) -> str:
         place = f"Run it on one {hardware.gpu.upper()}{named}"
     else:
         place = f"Run it on a CPU, {pick.machine} ({counted(hardware.vcpus, 'vCPU')})"
-    edits = ", with more loader workers" if pick.changes else ""
+    edits = f", with {listed(pick.changes)}" if pick.changes else ""
     return f"{place}{edits}: about {figures(pick, unit)}."
 
 

@@ -1,14 +1,13 @@
 """From a Workload and a request to a Plan."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from dryfit.hardware.resolve import resolve
 from dryfit.planner import coverage, fit, length
-from dryfit.planner.options import options_on
+from dryfit.planner.exploration import Exploration
 from dryfit.planner.request import Request
 from dryfit.planner.shortlist import by_merit, shortlist
-from dryfit.planner.verdict import decide
+from dryfit.predict.edits.batch import batch_size
 from dryfit.predict.estimate import estimate, input_cost, unmodelled_ops
 from dryfit.records.plan import Job, Limits, Option, Plan, Unit, Verdict
 from dryfit.records.workload import Workload
@@ -22,9 +21,10 @@ _COVER_THEM = "To see one, plan the script with --on."
 def make_plan(workload: Workload, request: Request, notes: Sequence[str] = ()) -> Plan:
     unit = length.ranking_unit(workload, request)
     limits = _limits(workload, request, unit)
-    every = list(_options(workload, request))
-    options = every if request.named else sorted((each for each in every if each.fits is not None), key=by_merit)
-    decision = decide(options, unit, limits, named=request.named)
+    found = Exploration(workload, request, unit, limits).findings()
+    every, decision = found.options, found.decision
+    options = _in_order(every, named=request.named)
+    contending = [each for each in found.contending if request.named or each.fits is not None]
     pick, captures = decision.pick, workload.captures
     return Plan(
         verdict=Verdict(pick.tier, pick.id, decision.reasons) if pick else None,
@@ -32,22 +32,23 @@ def make_plan(workload: Workload, request: Request, notes: Sequence[str] = ()) -
         guesses=_merged(capture.guesses for capture in captures),
         headline=decision.headline,
         why_no_verdict=() if pick else decision.reasons,
-        shortlist=shortlist(options, decision, named=request.named),
+        shortlist=shortlist(contending, decision, named=request.named, offer=found.offer),
         named_machines=request.named,
         job=_job(workload, request, unit, pick),
         limits=limits,
         blocked=_merged(capture.blocked for capture in captures),
         unmodelled_ops=_merged(map(unmodelled_ops, captures)),
         notes=(*_notes(every, workload, request, unit), *notes),
+        advice=found.advice,
+        offer=found.offer.id if found.offer else None,
     )
 
 
-def _options(workload: Workload, request: Request) -> Iterator[Option]:
-    seen: Counter[str] = Counter()
-    for machine in request.machines:
-        seen[machine.id] += 1
-        id_ = machine.id if seen[machine.id] == 1 else f"{machine.id}#{seen[machine.id]}"
-        yield from options_on(machine, id_, workload, request)
+def _in_order(options: Sequence[Option], *, named: bool) -> list[Option]:
+    """Edits to the model come last, so that the named machines' places do not depend on which edits apply."""
+    if named:
+        return sorted(options, key=lambda each: any(change.kind != "loader-workers" for change in each.changes))
+    return sorted((each for each in options if each.fits is not None), key=by_merit)
 
 
 def _job(workload: Workload, request: Request, unit: Unit, pick: Option | None) -> Job:
@@ -65,6 +66,7 @@ def _job(workload: Workload, request: Request, unit: Unit, pick: Option | None) 
         steps_per_epoch=length.steps_per_epoch(phase.length),
         length_source=next(iter(request.length_flags), phase.length.source),
         trials=request.trials,
+        batch_size=batch_size(phase),
         longest_batch=phase.longest_batch,
         input=input_cost(capture),
         measured_on=workload.origin.cpu_name,

@@ -1,6 +1,6 @@
 """The few options that are worth a row on the first screen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from dryfit.planner import ranking
 from dryfit.planner.decision import Decision
@@ -10,11 +10,16 @@ from dryfit.records.plan import Option
 MOST_ROWS = 10
 
 
-def shortlist(options: Sequence[Option], decision: Decision, *, named: bool) -> tuple[str, ...]:
+def shortlist(
+    options: Sequence[Option], decision: Decision, *, named: bool, offer: Option | None = None
+) -> tuple[str, ...]:
     """Named machines keep their order. The catalog's go by cost, with those that do not fit last."""
-    pick = [decision.pick] if decision.pick else []
-    others = sorted(options, key=lambda each: len(each.changes)) if named else _varied(options, decision)
-    kept = list(dict.fromkeys(each.id for each in (*pick, *others)))[:MOST_ROWS]
+    leaders = [each for each in (decision.pick, None if named else offer) if each]
+    if named:
+        others: Iterable[Option] = sorted(options, key=lambda each: (bool(each.changes), each.changes_numerics))
+    else:
+        others = _varied([each for each in options if not each.changes_numerics], decision)
+    kept = list(dict.fromkeys(each.id for each in (*leaders, *others)))[:MOST_ROWS]
     rows = [each for each in options if each.id in kept]
     return tuple(each.id for each in (rows if named else sorted(rows, key=by_merit)))
 

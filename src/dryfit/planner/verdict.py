@@ -1,13 +1,14 @@
 """The verdict: start small, scale only for a reason, and give the reason with its numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dryfit.planner import no_verdict, phrases, ranking
 from dryfit.planner.decision import Decision
 from dryfit.planner.ranking import seconds, usd
+from dryfit.planner.standards import ASSUMED, Standard
 from dryfit.records.plan import Limits, Option, Unit
-from dryfit.units import MINUTE, format_limit
+from dryfit.units import MINUTE, format_limit, format_ratio
 
 STAY_SECONDS = 15 * MINUTE
 CPU_UNDER_SPEEDUP = 2
@@ -15,8 +16,11 @@ GPU_OVER_SPEEDUP = 5
 REFERENCE_CORES = 96
 
 
-def decide(options: Sequence[Option], unit: Unit, limits: Limits, *, named: bool) -> Decision:
-    fitting = [each for each in options if each.fits and not any(c.changes_numerics for c in each.changes)]
+def decide(
+    options: Sequence[Option], unit: Unit, limits: Limits, *, named: bool, standard: Standard = ASSUMED
+) -> Decision:
+    options = [each for each in options if standard.allows(each.changes)]
+    fitting = [each for each in options if each.fits]
     affordable = [each for each in fitting if _is_affordable(each, limits)]
     in_time = [each for each in affordable if _is_in_time(each, limits)]
     too_big = no_verdict.too_big_for_gpus(options, named=named)
@@ -27,13 +31,20 @@ def decide(options: Sequence[Option], unit: Unit, limits: Limits, *, named: bool
     if not affordable:
         return no_verdict.nothing_affordable(fitting, limits)
     pick, reasons = _pick(affordable, in_time, unit, limits)
+    if simpler := _simpler(pick, in_time or affordable, standard):
+        reasons.append(f"Too little would be gained by {phrases.name(pick)}: {phrases.figures(pick, unit)}.")
+        pick = simpler
     if too_big:
         reasons.insert(0, f"It {too_big}.")
-    elif in_time and not _is_quick_here(pick):
+    elif in_time and not is_quick_here(pick):
         reasons[:0] = _side_ruled_out(fitting, in_time, unit, limits)
+    as_written = [each for each in options if not each.changes]
+    unchanged = decide(as_written, unit, limits, named=named).pick if pick.changes else None
     rivals = _rivals(pick, fitting)
+    reasons += _against_no_changes(pick, unchanged, as_written, unit, limits)
     reasons += (f"{title}: {_described(rival, unit, limits)}." for title, rival in rivals.items())
-    return Decision(pick, phrases.headline(pick, unit), tuple(reasons), tuple(rivals.values()))
+    mentioned = (*filter(None, [unchanged]), *rivals.values())
+    return Decision(pick, phrases.headline(pick, unit), tuple(reasons), mentioned)
 
 
 def reference_cpu(on_cpus: Sequence[Option]) -> Option:
@@ -49,20 +60,44 @@ def _is_in_time(option: Option, limits: Limits) -> bool:
     return (option.total_seconds or 0) <= (limits.deadline_seconds or math.inf)
 
 
-def _is_quick_here(option: Option) -> bool:
+def is_quick_here(option: Option) -> bool:
     return option.hardware.is_local and option.total_seconds is not None and option.total_seconds <= STAY_SECONDS
 
 
 def _pick(
     affordable: Sequence[Option], in_time: Sequence[Option], unit: Unit, limits: Limits
 ) -> tuple[Option, list[str]]:
-    if quick := [each for each in in_time if _is_quick_here(each)]:
+    if quick := [each for each in in_time if is_quick_here(each)]:
         reason = f"It finishes here within {format_limit(STAY_SECONDS)}, so moving it is not worth the trouble."
         return min(quick, key=lambda each: len(each.changes)), [reason]
     if in_time:
         return _best_in_time(in_time, unit)
     reason = f"Nothing meets {phrases.deadline(limits)} on one device: this is the fastest sensible option."
     return ranking.fastest_sensible(affordable), [reason]
+
+
+def _simpler(pick: Option, allowed: Sequence[Option], standard: Standard) -> Option | None:
+    """An option with fewer changes, where the pick's others gain too little in both time and cost."""
+
+    def is_nearly_as_good(other: Option) -> bool:
+        leeway = standard.handicap(pick) / standard.handicap(other)
+        return seconds(other) <= leeway * seconds(pick) and usd(other) <= leeway * usd(pick)
+
+    simpler = (each for each in allowed if each.tier == pick.tier and len(each.changes) < len(pick.changes))
+    good_enough = list(filter(is_nearly_as_good, simpler))
+    return ranking.best_value(good_enough) if good_enough else None
+
+
+def _against_no_changes(
+    pick: Option, unchanged: Option | None, as_written: Sequence[Option], unit: Unit, limits: Limits
+) -> Iterator[str]:
+    for option in as_written:
+        if option.id == pick.as_written and not option.fits:
+            yield f"As written it does not fit there: it {option.why_not}."
+    if unchanged:
+        is_dearer = 0 < (1 + ranking.NEAR_SHARE) * usd(pick) < usd(unchanged) < math.inf
+        ratio = f", {format_ratio(usd(unchanged) / usd(pick))} the cost" if is_dearer else ""
+        yield f"With no changes: {_described(unchanged, unit, limits)}{ratio}."
 
 
 def _best_in_time(options: Sequence[Option], unit: Unit) -> tuple[Option, list[str]]:
@@ -97,7 +132,7 @@ def _choose_side(on_gpus: Sequence[Option], on_cpus: Sequence[Option], unit: Uni
 
 
 def _why_within(options: Sequence[Option], unit: Unit) -> str:
-    if len(options) == 1:
+    if len({each.as_written or each.id for each in options}) == 1:
         return "It is the only machine that fits and is within the limits."
     kinds = {"CPU option" if each.tier == "cpu" else "GPU option" for each in options}
     if not ranking.are_priced(options):

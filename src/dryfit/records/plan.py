@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dryfit.records.estimate import Basis, Bottleneck, Feeding, InputCost
+from dryfit.records.estimate import Basis, Bottleneck, Feeding, InputCost, PeakParts
 from dryfit.records.workload import LongestBatch
 
 Tier = Literal["cpu", "cpu-cluster", "single-gpu", "multi-gpu", "multi-node"]
@@ -65,6 +65,11 @@ class Option(Struct, frozen=True, kw_only=True):
     spot_usd: float | None = None
     needed_bytes: int | None = None
     """What must fit in ``hardware.memory_bytes``."""
+    peak_parts: PeakParts | None = None
+    largest_batch: int | None = None
+    """The most samples of one pass that would fit. Worked out for the pick, and as written where there is advice."""
+    start_seconds: float | None = None
+    """What each trial spends once: imports, preparing data, compiling."""
     fits_up_to_length: int | None = None
     """Set where longer batches may come than any that were seen."""
     why_not: str | None = None
@@ -75,10 +80,29 @@ class Option(Struct, frozen=True, kw_only=True):
     as_written: str | None = None
     """The id of the same machine's option without the changes."""
     speedup: float | None = None
-    """What the changes gain."""
+    """What the changes gain over one ``Job.unit``. So do the next three, which are negative for a loss."""
+    saved_seconds: float | None = None
+    saved_usd: float | None = None
+    saved_bytes: int | None = None
     caveats: tuple[str, ...] = ()
     """What must be known before acting on the figures."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def changes_numerics(self) -> bool:
+        return any(change.changes_numerics for change in self.changes)
+
+
+class Advice(Struct, frozen=True, kw_only=True):
+    """What would help on one machine, as ids of options."""
+
+    as_written: str
+    alone: tuple[str, ...]
+    """One for each edit that applies, whether it pays or not."""
+    same_numerics: str | None
+    """The best set of edits that the verdict may assume, if any is worth it."""
+    best: str | None
+    """The best set of all."""
 
 
 class Verdict(Struct, frozen=True):
@@ -99,6 +123,8 @@ class Job(Struct, frozen=True, kw_only=True):
     steps_per_epoch: float | None
     length_source: str
     trials: int
+    batch_size: int | None = None
+    """The samples of one forward pass."""
     longest_batch: LongestBatch | None
     input: InputCost | None
     measured_on: str
@@ -133,6 +159,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     unmodelled_ops: tuple[str, ...]
     """Ops that have no cost model and were counted by their bytes."""
     notes: tuple[str, ...]
+    advice: tuple[Advice, ...] = ()
+    """For each named machine, or else for the pick's."""
+    offer: str | None = None
+    """The id of what the verdict would pick if the numerics might change, where that needs them to."""
 
     def option(self, id_: str) -> Option:
         return {option.id: option for option in self.options}[id_]

@@ -17,7 +17,9 @@ def _block(block: Block) -> str:
             items = "".join(f"<li>{_escaped(bullet)}</li>" for bullet in bullets)
             return f"<p>{_escaped(text, strong)}</p>" + (f"<ul>{items}</ul>" if items else "")
         case Table(header, rows, _, strong_row, caption):
-            body = "".join(_row(block, "td", row, number == strong_row) for number, row in enumerate(rows))
+            body = "".join(
+                _row(block, "td", row, number == strong_row) + _aside(block, number) for number, row in enumerate(rows)
+            )
             head = _row(block, "th", header, strong=False)
             return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{_escaped(caption)}</p>"
         case Command(purpose, line):
@@ -31,6 +33,12 @@ def _row(table: Table, tag: str, row: Sequence[str], strong: bool) -> str:
         for side, cell in zip(sides, row, strict=True)
     )
     return f"<tr>{''.join(cells)}</tr>"
+
+
+def _aside(table: Table, number: int) -> str:
+    if number not in table.asides:
+        return ""
+    return f'<tr><td colspan="{len(table.header)}" style="text-align:left">{_escaped(table.asides[number])}</td></tr>'
 
 
 def _escaped(text: str, strong: bool = False) -> str:

@@ -46,7 +46,7 @@ def next_command(plan: Plan, asked: Invocation) -> Command:
         on = [word for machine in asked.machines for word in ("--on", machine)]
         return Command("For a total time and cost, give the job's length:", again(*length, *on))
     if pick and pick.hardware.is_local and asked.runnable and not pick.caveats:
-        purpose = "Make the change, then run it:" if pick.changes else "Run it:"
+        purpose = f"Make the change{'s' * (len(pick.changes) > 1)}, then run it:" if pick.changes else "Run it:"
         return Command(purpose, shlex.join([_python(), *asked.runnable]))
     if plan.named_machines:
         return Command("To compare with this machine and every priced instance:", again())

@@ -1,7 +1,7 @@
 """A page: what a report says, before it becomes text or HTML. All its strings are plain text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Table:
     """These align left, and figures right."""
     strong_row: int | None = None
     caption: str = ""
+    asides: Mapping[int, str] = field(default_factory=dict)
+    """Words that go under a row, across all columns."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Command:
 
 Block = Paragraph | Table | Command
 Page = Sequence[Block]
+
+
+def first(items: Sequence[str], most: int | None) -> Sequence[str]:
+    if most is None or len(items) <= most + 1:
+        return items
+    return [*items[:most], f"and {len(items) - most} more (--all or --json lists them)"]
 
 
 def legible(text: str) -> str:

@@ -4,34 +4,55 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dryfit.records.estimate import InputCost
 from dryfit.records.plan import Job, Option, Plan
+from dryfit.report.changes_section import changes_section
+from dryfit.report.memory_section import memory_facts, memory_tables
 from dryfit.report.options_table import options_table, short_name
-from dryfit.report.page import Block, Command, Page, Paragraph
-from dryfit.units import counted, format_bytes, format_count, format_limit, format_ratio, format_seconds
+from dryfit.report.page import Block, Command, Page, Paragraph, first
+from dryfit.units import counted, format_bytes, format_count, format_limit, format_seconds
 
 _MOST_LISTED = 3
 _MOST_BLOCKED = 6
 _MICROSECOND = 1e-6
+_BASES = {
+    "measured": "measured in a real run",
+    "calibrated": "calibrated on this machine",
+    "fitted": "fitted to measurements of this {device}",
+    "data-sheet": "data-sheet, as no run on this {device} was in the fit",
+}
 
 
 def plan_page(plan: Plan, next_command: Command | None = None, *, everything: bool = False) -> Page:
-    rows = plan.options if everything else [plan.option(id_) for id_ in plan.shortlist]
+    shortlist = [plan.option(id_) for id_ in plan.shortlist]
+    rows = _every_option(plan) if everything else shortlist
     # The machines that the user cares about: those named, or else the pick's.
     pick = plan.pick
-    focus = [each for each in rows if plan.named_machines or (pick and each.machine == pick.machine)]
+    focus = [
+        each
+        for each in rows
+        if (plan.named_machines or (pick and each.machine == pick.machine)) and (each in shortlist or not each.changes)
+    ]
     reasons = plan.verdict.reasons if plan.verdict else plan.why_no_verdict
     lists = (
-        ("Changes worth making (predicted):", _changes(plan, focus), _MOST_LISTED),
         ("Notes:", list(_notes(plan, rows, focus, None if everything else _MOST_LISTED)), None),
         ("Blocked in the dry run:", plan.blocked, _MOST_BLOCKED),
         ("Guessed in the dry run:", plan.guesses, _MOST_LISTED),
     )
     blocks: list[Block] = [
         Paragraph(plan.headline, [*_warnings(plan), *reasons], strong=True),
-        options_table(plan, rows),
-        Paragraph("", list(_facts(plan))),
+        options_table(plan, rows, everything=everything),
+        *changes_section(plan, everything=everything),
+        *(memory_tables(plan) if everything else ()),
+        Paragraph("", [*_facts(plan), *memory_facts(plan), *_trust(plan, focus)]),
     ]
-    blocks += (Paragraph(title, _first(items, None if everything else most)) for title, items, most in lists if items)
+    blocks += (Paragraph(title, first(items, None if everything else most)) for title, items, most in lists if items)
     return [*blocks, *([next_command] if next_command else [])]
+
+
+def _every_option(plan: Plan) -> Sequence[Option]:
+    """A named machine's options stay together."""
+    places = {each.id: place for place, each in enumerate(plan.options)}
+    by_machine = sorted(plan.options, key=lambda each: places[each.as_written or each.id])
+    return by_machine if plan.named_machines else plan.options
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
@@ -42,7 +63,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
 
 
 def _facts(plan: Plan) -> Iterator[str]:
-    job, limits, pick = plan.job, plan.limits, plan.pick
+    job, limits = plan.job, plan.limits
     trained = f", {format_count(job.trainable_parameters)} of them trained" if _is_partly_frozen(job) else ""
     activity = "Training" if job.trains else "Inference"
     yield f"{activity}: {counted(job.parameters, 'parameter')}{trained}. {_length(job)}"
@@ -51,13 +72,25 @@ def _facts(plan: Plan) -> Iterator[str]:
     if job.longest_batch and job.longest_batch.basis != "seen":
         bound = "the longest in the data" if job.longest_batch.basis == "scanned" else "the declared limit"
         yield f"Time is for the typical batch, and memory for length {job.longest_batch.length:,}, {bound}."
-    if pick and pick.step_seconds_range:
-        low, high = map(format_seconds, pick.step_seconds_range)
-        yield f"The pick's step may take {low} to {high} (basis: {pick.basis})."
     if job.unit == "job" and limits.deadline_seconds:
         default = " (the default; see --deadline)" if limits.deadline_is_default else ""
         budget = f" Budget: ${limits.budget_usd:,.2f}." if limits.budget_usd else ""
         yield f"Deadline: {format_limit(limits.deadline_seconds)}{default}.{budget}"
+
+
+def _trust(plan: Plan, focus: Sequence[Option]) -> Iterator[str]:
+    lead = plan.pick or next((each for each in focus if each.basis), None)
+    if not (lead and lead.basis and lead.step_seconds_range):
+        return
+    low, high = map(format_seconds, lead.step_seconds_range)
+    step = "The pick's step" if plan.pick else f"A step on {short_name(lead.machine)}"
+    basis = _BASES[lead.basis].format(device="CPU" if lead.tier == "cpu" else "GPU")
+    yield f"{step} should take {low} to {high} in nine of ten real runs. Basis: {basis}. See docs/accuracy.md."
+    unmeasured = _distinct(short_name(each.machine) for each in focus if each.basis == "data-sheet")
+    if unmeasured and lead.basis != "data-sheet":
+        yield f"From data sheets alone, and so less sure: {', '.join(unmeasured)}."
+    if plan.pick and lead.hardware.is_local and lead.basis != "calibrated":
+        yield "For closer figures, measure this machine once, in under a minute: dryfit machine --calibrate"
 
 
 def _is_partly_frozen(job: Job) -> bool:
@@ -83,28 +116,19 @@ def _length(job: Job) -> str:
     return f"Its length is unknown, so figures are per {job.unit}{epoch}, with no deadline."
 
 
-def _changes(plan: Plan, focus: Sequence[Option]) -> list[str]:
-    changed = sorted((each for each in focus if each.changes), key=lambda each: each is not plan.pick)
-    return [_change(each, plan.option(each.as_written or each.id)) for each in changed]
-
-
-def _change(option: Option, as_written: Option) -> str:
-    edits = "; ".join(each.edit + (" (changes numerics)" if each.changes_numerics else "") for each in option.changes)
-    why = f" As written, {as_written.starved}." if as_written.starved else ""
-    return f"On {short_name(option.machine)}, {edits}: {format_ratio(option.speedup or 1)} as fast.{why}"
-
-
 def _notes(plan: Plan, rows: Sequence[Option], focus: Sequence[Option], most: int | None) -> Iterator[str]:
     """``most`` bounds each kind of note that grows with the number of machines."""
     focus = sorted(focus, key=lambda each: each is not plan.pick)
-    yield from _first(_distinct(_misfit(each) for each in focus if each.why_not), most)
+    explained = plan.pick and plan.pick.as_written
+    yield from first(_distinct(_misfit(each) for each in focus if each.why_not and each.id != explained), most)
     improved = {each.as_written for each in focus}
-    starved = (each for each in focus if each.starved and each.fits and each.id not in improved)
-    yield from _first(_distinct(map(_starvation, starved)), most)
+    starved = [each for each in focus if each.starved and each.fits and each.id not in improved]
+    once_each = {each.machine: each for each in reversed(starved)}
+    yield from first([_starvation(each) for each in starved if once_each[each.machine] is each], most)
     said = plan.pick.caveats if plan.pick else ()
     yield from _distinct(caveat for option in rows for caveat in option.caveats if caveat not in said)
-    yield from _first(_distinct(f"{note}." for option in focus for note in option.notes), most)
-    yield from _first(_distinct(_assumptions(focus)), most)
+    yield from first(_distinct(f"{note}." for option in focus for note in option.notes), most)
+    yield from first(_distinct(_assumptions(focus)), most)
     if plan.unmodelled_ops:
         yield f"Counted by their bytes, for want of a cost model: {', '.join(plan.unmodelled_ops)}."
     yield from plan.notes
@@ -115,7 +139,7 @@ def _misfit(option: Option) -> str:
 
 
 def _starvation(option: Option) -> str:
-    return f"On {short_name(option.machine)}{', even with more workers' if option.changes else ''}, {option.starved}."
+    return f"On {short_name(option.machine)}{', even with the changes' if option.changes else ''}, {option.starved}."
 
 
 def _assumptions(options: Sequence[Option]) -> Iterator[str]:
@@ -129,9 +153,3 @@ def _assumptions(options: Sequence[Option]) -> Iterator[str]:
 
 def _distinct(items: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(items))
-
-
-def _first(items: Sequence[str], most: int | None) -> Sequence[str]:
-    if most is None or len(items) <= most + 1:
-        return items
-    return [*items[:most], f"and {len(items) - most} more (--all or --json lists them)"]

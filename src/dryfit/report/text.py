@@ -49,3 +49,4 @@ def _table_lines(table: Table, width: int) -> Iterator[tuple[str, bool]]:
             for column, (cell, size) in enumerate(zip(row, sizes, strict=True))
         )
         yield gap.join(cells).rstrip(), number == table.strong_row
+        yield from ((line, False) for line in _wrap(table.asides.get(number, ""), width, " " * 4))

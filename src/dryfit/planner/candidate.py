@@ -1,0 +1,77 @@
+"""One machine, and the option that any recipe gives on it."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dryfit.hardware.specs import Machine
+from dryfit.planner import coverage, feeding, fit, options
+from dryfit.planner.recipes import Edited, Editor, Recipe
+from dryfit.planner.request import Request
+from dryfit.planner.standards import Standard
+from dryfit.predict import capacity
+from dryfit.predict.estimate import estimate
+from dryfit.records.plan import Option
+from dryfit.records.workload import Workload
+
+
+class Variant(NamedTuple):
+    recipe: Recipe
+    option: Option
+
+
+class Candidate:
+    def __init__(self, machine: Machine, id_: str, workload: Workload, request: Request, editor: Editor) -> None:
+        self.machine = machine
+        self.capture = coverage.capture_for(workload, machine)
+        self._workload, self._request, self._editor = workload, request, editor
+        self._blank = options.blank(machine, id_)
+        self._options: dict[tuple[Recipe, int | None], Option] = {}
+        if self.capture:
+            self._blank = replace(self._blank, caveats=tuple(coverage.caveats(self.capture, machine)))
+            self.as_written = self._options[Recipe(), None] = self._predicted(Edited(self.capture, ()), None)
+        else:
+            self.as_written = replace(self._blank, why_not=f"has no figures: {coverage.why_uncovered(workload)}")
+
+    def edited(self, recipe: Recipe) -> Option | None:
+        """With the script's own workers. ``None`` if the recipe does not apply."""
+        edited = self._apply(recipe)
+        return edited and self._option(recipe, edited, None)
+
+    def with_workers(self, recipe: Recipe) -> Option | None:
+        """With as many workers as the edited step needs. ``None`` if more would not help."""
+        edited, option = self._apply(recipe), self.edited(recipe)
+        if not (edited and option and option.feeding):
+            return None
+        if not (more := feeding.more_workers(option.feeding, self.machine, edited.capture)):
+            return None
+        workers, change = more
+        return self._option(recipe, Edited(edited.capture, (*edited.changes, change)), workers)
+
+    def variant(self, recipe: Recipe, standard: Standard) -> Variant | None:
+        """With more workers if they earn their place. ``None`` if the recipe does not apply or is not allowed."""
+        edited = self._apply(recipe)
+        if not (edited and standard.allows(edited.changes)):
+            return None
+        option = self._option(recipe, edited, None)
+        fed = self.with_workers(recipe) if option.fits else None
+        return Variant(recipe, min(option, fed or option, key=standard.score))
+
+    def largest_batch(self, option: Option) -> int | None:
+        recipe = next((recipe for (recipe, _), each in self._options.items() if each.id == option.id), None)
+        edited = None if recipe is None else self._apply(recipe)
+        return edited and capacity.largest_batch(edited.capture, self.machine, fit.usable_bytes(self.machine))
+
+    def _apply(self, recipe: Recipe) -> Edited | None:
+        return self._editor.apply(recipe, self.capture) if self.capture else None
+
+    def _option(self, recipe: Recipe, edited: Edited, workers: int | None) -> Option:
+        if (recipe, workers) not in self._options:
+            option = options.against(self.as_written, self._predicted(edited, workers))
+            self._options[recipe, workers] = replace(option, id=option.id + recipe.tag + "+workers" * bool(workers))
+        return self._options[recipe, workers]
+
+    def _predicted(self, edited: Edited, workers: int | None) -> Option:
+        predicted = estimate(self._workload, edited.capture, self.machine, workers=workers)
+        blank = replace(self._blank, changes=edited.changes)
+        return options.with_figures(blank, predicted, self.machine, edited.capture, self._workload, self._request)
