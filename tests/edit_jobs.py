@@ -1,10 +1,12 @@
 """One training script for many models, which makes each edit for real when it is named after the model."""
 
+import contextlib
 import sys
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def convolution(inputs, outputs, size=3, stride=1, groups=1, activation=nn.ReLU):
@@ -67,6 +69,31 @@ def gpt(fused=True, width=768):
     return model
 
 
+class GroupedAttention(nn.Module):
+    """In float32 it has no fused kernel, as before torch 2.14."""
+
+    def __init__(self, width=1024):
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(width, size) for size in (width, width // 4, width // 4))
+
+    def forward(self, x):
+        q, k, v = (part(x).unflatten(2, (-1, 64)).transpose(1, 2) for part in self.parts)
+        with sdpa_kernel(SDPBackend.MATH) if q.dtype == torch.float32 else contextlib.nullcontext():
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True, enable_gqa=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+def assorted():
+    encoder = nn.TransformerEncoderLayer(1024, 16, batch_first=True)
+    grouped = Residual(GroupedAttention()), Checkpointed(Residual(GroupedAttention()), nn.Linear(1024, 1024))
+    return nn.Sequential(nn.Embedding(100, 1024), *grouped, encoder, nn.Linear(1024, 100))
+
+
 class Lstm(nn.Module):
     def __init__(self):
         super().__init__()
@@ -95,12 +122,6 @@ def lora():
     return peft.get_peft_model(llama(), peft.LoraConfig(lora_dropout=0.05, target_modules="all-linear"))
 
 
-def checkpointed():
-    model = llama()
-    model.gradient_checkpointing_enable()
-    return model
-
-
 IMAGES, TOKENS = (64, 3, 224, 224), (16, 512)
 MODELS = {
     "convnet": (convnet, IMAGES),
@@ -111,7 +132,7 @@ MODELS = {
     "bert": (lambda: hugging_face("bert", "MaskedLM"), TOKENS),
     "llama": (llama, TOKENS),
     "lora": (lora, TOKENS),
-    "checkpointed": (checkpointed, TOKENS),
+    "assorted": (assorted, TOKENS),
 }
 
 

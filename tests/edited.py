@@ -1,8 +1,11 @@
 """Hold a transformed graph against a real dry run of the edited script."""
 
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from dry_runs import dry_run
 from msgspec.structs import replace
 
 from dryfit.hardware.resolve import resolve
@@ -17,6 +20,12 @@ _ORIGIN = Origin(("train.py",), "", {}, "2027-01-01")
 class Figures(NamedTuple):
     step_seconds: float
     peak_allocated_bytes: int
+
+
+@cache
+def job(model, *edits):
+    """A dry run of edit_jobs.py, made once for all the tests."""
+    return dry_run(Path(__file__).with_name("edit_jobs.py"), model, *edits)
 
 
 def figures(capture, phase=None, gpu="h100"):

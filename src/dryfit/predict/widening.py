@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dryfit.predict.memo import by_identity
+from dryfit.predict.rewriting import HALF_TYPES, retyped
 from dryfit.records.graph import Call, Graph, Operand
 from dryfit.records.workload import Capture
 
-_HALF = ("float16", "bfloat16")
 
-
-@by_identity(16)
+@by_identity(64)
 def as_on_a_cpu(capture: Capture) -> Capture:
     """The same object if nothing would change."""
     if not capture.differs_without_gpu or not all(_would_widen(phase.graph) for phase in capture.phases):
@@ -34,7 +33,7 @@ def _half_buffers(graph: Graph) -> Iterator[tuple[int, str]]:
     for op in graph.ops:
         call = graph.calls[op.call]
         for index, operand in zip((*op.inputs, *op.outputs), (*call.inputs, *call.outputs), strict=True):
-            if index >= 0 and operand.dtype in _HALF:
+            if index >= 0 and operand.dtype in HALF_TYPES:
                 yield index, operand.dtype
 
 
@@ -50,7 +49,7 @@ def _in_fp32(graph: Graph) -> Graph:
 
 def _is_cast(call: Call) -> bool:
     return call.name == "aten._to_copy" and {each.dtype for each in (*call.inputs, *call.outputs)} in (
-        {"float32", half} for half in _HALF
+        {"float32", half} for half in HALF_TYPES
     )
 
 
@@ -60,4 +59,4 @@ def _widened_call(call: Call) -> Call:
 
 
 def _widened(operand: Operand) -> Operand:
-    return replace(operand, dtype="float32", element_bytes=4) if operand.dtype in _HALF else operand
+    return retyped(operand, "float32") if operand.dtype in HALF_TYPES else operand

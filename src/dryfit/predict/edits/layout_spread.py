@@ -129,14 +129,17 @@ class Spread:
         return copy
 
     def _copies_nothing(self, position: int, call: Call, source: Tensor) -> bool:
-        """``contiguous()`` returns what is already so. A batch norm's own copy is made again if need be."""
+        """``contiguous`` and ``reshape`` copy only if they must. A batch norm's own copy is made again if need be."""
         graph, strides = self._graph, call.outputs[0].strides
         (copy,) = graph.ops[position].outputs
         reorders = call.attributes.get("memory_format") == "contiguous_format"
         if not reorders or has_strides(call.inputs[0], strides) or graph.buffers[copy].kind == "gradient":
             return False
         readers = (graph.calls[op.call] for op in graph.ops[position + 1 : position + 3] if copy in op.inputs)
-        return has_strides(source.operand, strides) or any(each.name == _NEED_DENSE for each in readers)
+        reader = next(readers, call)
+        if reader.name == "aten._unsafe_view":  # the second half of `reshape`
+            return Layout(source.operand.shape, strides, source.operand.strides).view(reader.outputs[0]) is not None
+        return has_strides(source.operand, strides) or reader.name == _NEED_DENSE
 
     def _take_source(self, copy: Tensor, source: Tensor) -> None:
         """The source now serves the copy's readers, and lives as long as they need."""

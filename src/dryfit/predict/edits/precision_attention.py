@@ -131,7 +131,7 @@ class _Fuser:
 
     def _results(self, positions: range) -> list[Tensor]:
         """What these ops make for later ones, each as it was last seen."""
-        graph, found = self._graph, {}
+        graph, found = self._graph, dict[int, Tensor]()
         for op in graph.ops[positions.start : positions.stop]:
             found |= {each.buffer: each for each in map(Tensor, op.outputs, graph.calls[op.call].outputs)}
         lives = ((graph.buffers[index], each) for index, each in found.items())

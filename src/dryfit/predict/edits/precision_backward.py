@@ -36,8 +36,9 @@ class Backward:
             if call.name in _SUMS:
                 is_half = self._sums_in_half(op, call, needs)
                 node = Node(is_half, is_half)
-            for index in self._casts.castable[op.call] if node else ():
-                inputs[index] = self._input(position, op, index, node)
+            if node:
+                for index in self._casts.castable[op.call]:
+                    inputs[index] = self._input(position, op, index, node)
             self._casts.emit(position, inputs, node.gradients if node else None)
             for buffer in op.outputs if call.kind != "view" else ():
                 self._made_by[buffer] = op.node

@@ -1,6 +1,6 @@
 """Take out the waits for the device that a script makes in every step, and does not need."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _READS = {
 }
 # A wait that comes less often than this, for each step, is already the occasional log that we would advise.
 _LEAST_PER_STEP = 0.5
+_OUTSIDE = ("setup", "other")
 _PASSES = ("forward", "evaluation")
 
 
@@ -51,11 +52,11 @@ def _remedies(phase: GraphPhase) -> dict[int, _Remedy]:
     graph, has_loader = phase.graph, bool(_step_loaders(phase))
     found = {index: _remedy(call, graph.sites, has_loader) for index, call in enumerate(graph.calls) if call.syncs}
     candidates = {index: remedy for index, remedy in found.items() if remedy}
-    counts, needed = Counter[_Remedy](), set()
+    counts, needed = defaultdict[_Remedy, float](float), set()
     for span in graph.spans:
         for position in range(span.start, span.stop) if span.activity == "step" and candidates else ():
             if remedy := candidates.get(graph.ops[position].call):
-                counts[remedy] += span.repeats  # type: ignore[assignment]
+                counts[remedy] += span.repeats
                 if _is_needed(phase, position):
                     needed.add(remedy)
     least = _LEAST_PER_STEP * phase.length.steps
@@ -101,7 +102,7 @@ def _pinning(location: str, sites: Sites) -> _Remedy:
 def _is_needed(phase: GraphPhase, position: int) -> bool:
     """A read inside a model, or between two passes, may decide what runs next, as an agent's action does."""
     graph, op = phase.graph, phase.graph.ops[position]
-    if graph.scopes[op.scope].role != "other" or graph.scopes[op.scope].on_host:
+    if graph.scopes[op.scope].role not in _OUTSIDE or graph.scopes[op.scope].on_host:
         return True
     if graph.calls[op.call].name != TO_HOST:
         return False
@@ -110,7 +111,7 @@ def _is_needed(phase: GraphPhase, position: int) -> bool:
 
 
 def _roles(graph: Graph, positions: range) -> Iterator[str]:
-    return (role for each in positions if (role := graph.scopes[graph.ops[each].scope].role) != "other")
+    return (role for each in positions if (role := graph.scopes[graph.ops[each].scope].role) not in _OUTSIDE)
 
 
 def _step_loaders(phase: GraphPhase) -> list[int]:
