@@ -82,6 +82,20 @@ def contrastive():
     return model, loss
 
 
+def dropping():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout())
+    return model, lambda: model(torch.randn(BATCH, 64).to(DEVICE)).mean()
+
+
+def resident():
+    """Batches are cut from a dataset on the device, and evaluation comes first with larger ones."""
+    model, data = nn.Linear(64, 64).to(DEVICE), torch.randn(6400, 64, device=DEVICE)
+    with torch.no_grad():
+        for start in range(0, 6400, 128):
+            model(data[start : start + 128])
+    return model, lambda: model(data[:BATCH]).mean()
+
+
 class OneByOne(nn.Linear):
     def forward(self, batch):
         return torch.stack([F.linear(sample, self.weight) for sample in batch * 2])
