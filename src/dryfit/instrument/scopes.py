@@ -95,7 +95,7 @@ class Scopes:
     def _node_owner(self) -> tuple[str, Compilation]:
         """Where the running autograd node was made. Compiled code never adds to a weight's gradient itself."""
         node = torch._C._current_autograd_node()
-        if node is None or isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        if node is None or isinstance(node, torch._C._functions.AccumulateGrad):
             return self.module, EAGER
         return self._node_owners[bisect.bisect(self._first_nodes, node._sequence_nr()) - 1]
 

@@ -12,7 +12,6 @@ from dryfit.capture.guesses import Guesses
 from dryfit.instrument.scopes import EAGER, Compilation, Scopes
 from dryfit.script.patching import after_import
 
-
 # torch._inductor.list_mode_options() gives these "triton.cudagraphs".
 _MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 

@@ -7,6 +7,8 @@ results in place. docs/compile.md has the rules.
 from msgspec.structs import replace
 
 from dryfit.hardware.specs import Machine
+from dryfit.predict.fusion.masks import with_traced_masks
+from dryfit.predict.fusion.pools import with_idle_pools
 from dryfit.predict.fusion.splicing import compiled_graph
 from dryfit.predict.fusion.target import Device, Target, device_of
 from dryfit.predict.memo import by_identity
@@ -36,7 +38,9 @@ def _phase_on(phase: GraphPhase, device: Device) -> GraphPhase:
 @by_identity(256)
 def _graph_on(graph: Graph, device: Device, tf32: bool) -> Graph:
     scopes = tuple(_scope_on(scope, device) for scope in graph.scopes)
-    return compiled_graph(graph if scopes == graph.scopes else replace(graph, scopes=scopes), Target(device, tf32))
+    target = Target(device, tf32)
+    graph = compiled_graph(with_traced_masks(replace(graph, scopes=scopes)), target)
+    return with_idle_pools(graph) if target.uses_triton and any(scope.replayed for scope in scopes) else graph
 
 
 def _scope_on(scope: Scope, device: Device) -> Scope:

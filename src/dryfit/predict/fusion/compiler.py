@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from dryfit.predict.fusion.attention import with_fused_attention
 from dryfit.predict.fusion.builder import Builder
 from dryfit.predict.fusion.emission import Launch, launches
 from dryfit.predict.fusion.inlining import stored_bodies
 from dryfit.predict.fusion.layout import in_channels_last
 from dryfit.predict.fusion.lifting import Slot, Step, lift
 from dryfit.predict.fusion.lowering import lowered
+from dryfit.predict.fusion.padding import with_padded_products
 from dryfit.predict.fusion.partition import partitioned
 from dryfit.predict.fusion.scheduling import scheduled
 from dryfit.predict.fusion.target import Target
@@ -17,7 +19,7 @@ def compile_piece(
     steps: Sequence[Step], slots: Sequence[Slot], target: Target, channels_last: bool
 ) -> list[list[Launch]]:
     """The kernels of the forward pass, and those of the backward pass."""
-    nodes = lift(steps, slots)
+    nodes = with_padded_products(with_fused_attention(lift(steps, slots), target), target)
     if channels_last:
         nodes = in_channels_last(nodes)
     programs = partitioned(lowered(nodes, Builder(target, channels_last)))

@@ -7,11 +7,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from dryfit.predict.fusion.dataflow import Kind, Loop, Node, Read, Value
-from dryfit.predict.fusion.operators import is_generated
 from dryfit.predict.fusion.target import Target
-from dryfit.records.graph import Call, Operand
+from dryfit.records.graph import TO_DEVICE, Call, Operand
 
 CONVOLUTION = "aten.convolution"
+_FIXED_LAYOUTS = (TO_DEVICE, "aten.mm", "aten.addmm", "aten.bmm")
 _Shape = Literal["grouped", "small", "narrowing", "plain"]
 
 _MOST_NODES_PER_CONVOLUTION = 300
@@ -89,8 +89,7 @@ def _needs_copy(read: Read, operand: Operand) -> bool:
     if all(size == 1 or stride == best for size, stride, best in wanted):
         return False
     maker = read.value.maker
-    is_product = maker is not None and maker.call.name.endswith("mm") and not is_generated(maker.call)
-    return read.value.is_given or is_product or read.share < 1
+    return read.value.is_given or read.share < 1 or (maker is not None and maker.call.name in _FIXED_LAYOUTS)
 
 
 def _copy(user: Node, read: Read, operand: Operand) -> Node:

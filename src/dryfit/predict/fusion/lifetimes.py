@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,11 +85,11 @@ class Lifetimes:
         first, last = (each[:-1] for each in _extremes(user, used, len(old) + len(added) + 1))
         is_used = first <= last
 
-        def extended(column: NDArray[np.generic], value: int) -> NDArray[np.generic]:
+        def extended(column: NDArray[Any], value: int) -> NDArray[Any]:
             return np.append(column[:-1], np.full(len(added), value, column.dtype))
 
-        private = extended(self._private, True).astype(np.bool_)
-        held = ~private | (extended(self._returned, False).astype(np.bool_) & is_used)
+        private = extended(self._private, True)
+        held = ~private | (extended(self._returned, False) & is_used)
         freed = np.maximum(moved[extended(self._freed, 0)] * held, (last + 1) * is_used)
         born = np.minimum(np.minimum(moved[extended(self._born, len(moved) - 1)], freed), first)
         born = np.where(is_used & (extended(self._home, 0) != _OUTSIDE), first, born)

@@ -84,8 +84,3 @@ def can_be_generated(call: Call) -> bool:
     """Inductor falls back on eager kernels for complex numbers, sparse tensors and other libraries' operators."""
     operands = call.inputs + call.outputs
     return call.name.startswith("aten.") and not any(each.dtype.startswith("complex") for each in operands)
-
-
-def is_generated(call: Call) -> bool:
-    """Whether it is one of the simple operators, which fuse with their neighbours on both sides."""
-    return is_pointwise(call) or is_reduction(call) or short_name(call) in MOVES

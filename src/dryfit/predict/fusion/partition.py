@@ -95,7 +95,7 @@ class _Joint:
         for node, position in reversed(self._order.items()):
             after = (barrier[user] for value in node.outputs for user in self._users[value] if user in barrier)
             barrier[node] = min(after, default=math.inf) if _is_fusible(node) else position
-        banned = set()
+        banned: set[Node] = set()
         for value, users in self._users.items():
             if len(users) > 1 and not value.is_given:
                 forward = [user for user in users if user in barrier]

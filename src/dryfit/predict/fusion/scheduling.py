@@ -117,9 +117,15 @@ class _Scheduler:
         if short == long or (short.length == 1 and short.rows == long.rows):
             return long
         if short.length == 1:
-            whole_rows = long.along_memory and not is_split(long, self._target)
-            return long if whole_rows and short.rows == long.elements else None
+            return long if short.rows == long.elements and self._takes_whole_loop(long, first, second) else None
         return short if self._sums_both_ways(short, long) else None
+
+    def _takes_whole_loop(self, reduction: Loop, first: Group, second: Group) -> bool:
+        """A kernel that has whole rows can go over them again. Any other can only add up what it makes."""
+        if reduction.along_memory and not is_split(reduction, self._target):
+            return True
+        uses_result = first.loop == reduction and not second.loads.keys().isdisjoint(first.makes)
+        return not self._target.is_cpu and not uses_result
 
     def _sums_both_ways(self, rows: Loop, columns: Loop) -> bool:
         """One kernel can give both a layer norm's gradient and those of its weights."""
