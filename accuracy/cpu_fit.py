@@ -7,6 +7,7 @@ last the one published CPU with many cores.
 import re
 import sys
 import tomllib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -14,11 +15,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from captures import captured
+from cpu_cases import cpu_step_cases
 from cpu_jobs import words
-from cpu_readings import TimedJob, read_timings
+from cpu_readings import TimedJob, read_probes, read_timings
 from msgspec.structs import astuple, replace
 from scipy.optimize import least_squares
 
+from dryfit.calibrate.expectation import as_phase
 from dryfit.hardware.calibration import CpuCalibration
 from dryfit.hardware.catalog import cpu_named
 from dryfit.hardware.specs import Cpu
@@ -29,6 +32,7 @@ from dryfit.predict.cpu_loops.loop import PAGE_BYTES, Code
 from dryfit.predict.cpu_loops.rules import LoopTable, tabulate
 from dryfit.predict.cpu_rates import cpu_rates
 from dryfit.predict.dispatch import host_events
+from dryfit.predict.fusion import as_compiled
 from dryfit.predict.schedule import schedule_of
 from dryfit.predict.table import Floats
 from dryfit.records.workload import GraphPhase
@@ -39,12 +43,18 @@ Values = dict[str, float]
 """By ``section.name``."""
 
 _LOOPS = ("peak_shares.", "vector_seconds.", "scalar_seconds.", "setup_seconds.")
-_OF_OPERATORS = ("memory.core_gb_per_second", "memory.cache_gb_per_second", "memory.slice_burst", "memory.reuse_share")
+_OF_OPERATORS = ("memory.core_gb_per_second", "memory.cache_gb_per_second")
 _PER_OP = (
     *(f"dispatch.{name}" for name in Dispatch.__struct_fields__ if name not in ("compiled_seconds", "pass_seconds")),
     *("setup_seconds.aten_setup", "setup_seconds.blas_setup"),
 )
 _OF_STEPS = (*_PER_OP, "dispatch.pass_seconds", "memory.unmap_seconds", "memory.refetch_seconds")
+_OF_MANY_CORES = (
+    "memory.socket_share",
+    "memory.bare_metal_share",
+    "threads.avx512_clock_share",
+    "threads.fork_seconds",
+)
 # What the stopwatch itself adds to each operator. It is fitted along with them, and not shipped.
 _LISTENING = "stopwatch.listening_seconds"
 # Shorter calls are mostly the stopwatch, so only whole steps tell what they cost.
@@ -63,7 +73,8 @@ def fit(folder: Path) -> None:
     values = _fit_operators(values, [Operators(job, step) for job, step in zip(jobs, steps, strict=True)])
     values["memory.refault_share"] = _refault_share(jobs, steps)
     values = _fit_steps(values, jobs, steps)
-    _write(values)
+    values = _fit_many_cores(values, published_steps(folder))
+    _write(values | _probe_speedups(model_of(values), max(steps, key=lambda step: step.cores)))
 
 
 class Step:
@@ -75,7 +86,7 @@ class Step:
         self.table, self.footprint = loop_table(graph, cores < 2), footprint_of(graph)
         self.counts = schedule.call_weights / phase.length.steps
         self.host_events = host_events(graph, "step") @ schedule.repeats / phase.length.steps
-        self.growing_pages = self.table.heap_bytes / PAGE_BYTES * self.footprint.growing_share
+        self.loose_pages = self.table.heap_bytes / PAGE_BYTES * self.footprint.loose_share
 
     @classmethod
     def of(cls, job: TimedJob) -> "Step":
@@ -89,13 +100,13 @@ class Step:
         return seconds
 
     def seconds(self, model: CpuConstants, refault_share: float) -> float:
-        kernels = self.counts @ self.call_seconds(self.table, self.growing_pages * refault_share, model)
+        kernels = self.counts @ self.call_seconds(self.table, self.loose_pages * refault_share, model)
         return float(kernels + self.host_events @ astuple(model.dispatch) / self.cpu.scalar_speed)
 
     def refault_share(self, job: TimedJob) -> float:
         """That which gives the page faults that were counted."""
-        refaults = job.page_faults - self.counts @ _mapped_pages(self.table)
-        return float(max(refaults, 0) / max(self.counts @ self.growing_pages, 1))
+        refaults = job.page_faults - float(self.counts @ _mapped_pages(self.table))
+        return max(refaults, 0) / max(float(self.counts @ self.loose_pages), 1)
 
 
 class Operators:
@@ -132,7 +143,7 @@ def _fit_operators(values: Values, jobs: Sequence[Operators]) -> Values:
 def _refault_share(jobs: Sequence[TimedJob], steps: Sequence[Step]) -> float:
     """From one run to the next it varies between nothing and all."""
     pairs = zip(jobs, steps, strict=True)
-    large = [step.refault_share(job) for job, step in pairs if step.counts @ step.growing_pages]
+    large = [step.refault_share(job) for job, step in pairs if step.counts @ step.loose_pages]
     return float(np.median(large))
 
 
@@ -144,6 +155,33 @@ def _fit_steps(values: Values, jobs: Sequence[TimedJob], steps: Sequence[Step]) 
         return np.append(np.log(ratios), _PULL * np.log([trial[name] / _TYPICAL_HOST_SECONDS for name in _PER_OP]))
 
     return _solve(values, _OF_STEPS, errors)
+
+
+def published_steps(folder: Path) -> list[tuple[Step, float]]:
+    """Those of the fitting side, each with its seconds."""
+    steps = []
+    for case in cpu_step_cases(folder, "fitting"):
+        _, capture = captured(case.job, case.arguments, None)
+        if case.is_comparable(capture.phases[0]):
+            (phase,) = as_compiled(capture, case.machine).phases
+            steps.append((Step(phase, case.machine.cpu, case.machine.cores), case.seconds))
+    return steps
+
+
+def _fit_many_cores(values: Values, steps: Sequence[tuple[Step, float]]) -> Values:
+    def errors(trial: Values) -> Floats:
+        model = model_of(trial)
+        return np.log([step.seconds(model, model.memory.refault_share) / seconds for step, seconds in steps])
+
+    return _solve(values, _OF_MANY_CORES, errors)
+
+
+def _probe_speedups(model: CpuConstants, machine: Step) -> Values:
+    ratios = defaultdict(list)
+    for probe in read_probes():
+        step = Step(as_phase(probe.kernel.calls), machine.cpu, machine.cores)
+        ratios[probe.kernel.name].append(step.seconds(model, 0) / probe.kernel.wall.median_seconds)
+    return {f"probe_speedups.{name}": float(np.median(each)) for name, each in ratios.items()}
 
 
 def _solve(

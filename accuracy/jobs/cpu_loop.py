@@ -42,7 +42,7 @@ def main() -> None:
     options = parse_options()
     task = build(options)
     if options.channels_last:
-        task.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        task.model.to(memory_format=torch.channels_last)
     task.model.train(not options.infer)
     optimizer = make_optimizer(options.optimizer, task.model)
     for _ in range(1_000_000):

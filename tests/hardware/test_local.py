@@ -4,7 +4,7 @@ import pytest
 
 from dryfit.hardware import catalog, cgroup
 from dryfit.hardware.local import cpu_name, local_machine
-from dryfit.hardware.local_cpu import cpu_from_cpuinfo
+from dryfit.hardware.local_cpu import cpu_from_cpuinfo, cpu_from_name
 
 
 @pytest.fixture
@@ -94,6 +94,18 @@ def test_reads_the_tightest_cgroup_limit(tmp_path, files, cpus, memory_bytes):
             (64, None),
         ),
         ("vendor_id: AuthenticAMD\ncpu family: 25\nflags: avx2 avx512f avx512_bf16", "zen4", (32, 64)),
+        (
+            "vendor_id: AuthenticAMD\ncpu family: 25\nmodel name: AMD Ryzen 7 5800H\nflags: avx2",
+            "zen3-client",
+            (32, None),
+        ),
+        (
+            "vendor_id: AuthenticAMD\ncpu family: 25\nmodel name: AMD EPYC 7313 16-Core Processor\nflags: avx2",
+            "zen3",
+            (32, None),
+        ),
+        ("model name: Intel(R) Core(TM) i7-1165G7\nflags: avx2 avx512f avx512_vbmi2", "tiger-lake", (32, None)),
+        ("model name: Intel(R) Core(TM) i5-8250U CPU\nflags: avx2", "skylake-client", (32, None)),
         ("CPU part\t: 0xd40", "neoverse-v1", (32, 128)),
         ("model name: QEMU Virtual CPU\nflags: sse2", "unknown", (8, None)),
     ],
@@ -102,3 +114,8 @@ def test_any_cpu_gets_the_rates_of_its_extensions(cpuinfo, architecture, flops):
     cpu = cpu_from_cpuinfo(cpuinfo)
     assert cpu.architecture == architecture
     assert (cpu.flops_per_cycle["fp32"], cpu.flops_per_cycle.get("bf16")) == flops
+
+
+def test_a_mac_gets_the_rates_of_its_nearest_generation():
+    found = [cpu_from_name(name).architecture for name in ("Apple M1", "Apple M2 Pro", "Apple M4 Max", "")]
+    assert found == ["apple-m1", "apple-m1", "apple-m4", "unknown"]

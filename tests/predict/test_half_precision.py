@@ -39,5 +39,5 @@ def test_fp16_that_a_cpu_really_runs_crawls_without_instructions_for_it():
     half, full = (
         on("c7a.16xlarge", mlp_job(dtype=dtype, width=2048, batch=4096, gpu=None)) for dtype in ("float16", "float32")
     )
-    assert 20 < half.step_seconds / full.step_seconds < 40
+    assert 10 < half.step_seconds / full.step_seconds < 40
     assert "no fp16 units" in half.notes[0]

@@ -43,7 +43,7 @@ def calibrate(machine: Machine, on_progress: Callable[[str], None]) -> None:
 
 def probe_readings(machine: Machine, on_progress: Callable[[str], None]) -> Iterator[ProbeReading | Gap]:
     on_progress("Starting torch")
-    task = TimeProbes(_threads(machine), machine.gpu is not None, _ROUNDS, _PROBE_SECONDS)
+    task = TimeProbes(threads_of(machine), machine.gpu is not None, _ROUNDS, _PROBE_SECONDS)
     for reading in measure("calibration", task, BUDGET_SECONDS):
         if isinstance(reading, ProbeReading):
             on_progress(f"Timing the {reading.part.upper()}: {reading.kernel.name.replace('_', ' ')}")
@@ -57,7 +57,7 @@ def calibration_from(readings: Sequence[ProbeReading | Gap], machine: Machine) -
     cpu, gpu = (_typical([each for each in probes if each.part == part], machine) for part in ("cpu", "gpu"))
     if not cpu:
         raise DryfitError(f"Nothing could be measured: {reasons}")
-    wanted = {name for name in CpuCalibration.__struct_fields__ if name != "fork" or _threads(machine) > 1}
+    wanted = {name for name in CpuCalibration.__struct_fields__ if name != "fork" or threads_of(machine) > 1}
     missing = [f"the CPU's {name} rate" for name in sorted(wanted - {each.name for each in cpu})]
     has_gpu = len(gpu) == len(GpuCalibration.__struct_fields__)
     if machine.gpu and not has_gpu:
@@ -75,16 +75,13 @@ def calibration_from(readings: Sequence[ProbeReading | Gap], machine: Machine) -
 
 
 def _typical(probes: Iterable[ProbeReading], machine: Machine) -> list[KernelReading]:
-    """Each probe's middle round, of those that had the cores to themselves."""
+    """Each probe's middle round, of those that had their cores to themselves."""
     rounds = defaultdict(list)
     for probe in probes:
         rounds[probe.kernel.name].append(probe)
-    threads = _threads(machine)
-    # Under a quota, the cores that this process may not fill are there for others.
-    tolerated_vcpus = max(allowed_cores() - threads, 0) + _TOLERATED_SHARE * (threads + 1)
     chosen = []
     for timed in rounds.values():
-        quiet = [each.kernel for each in timed if each.others_vcpus <= tolerated_vcpus]
+        quiet = [each.kernel for each in timed if each.others_vcpus <= _tolerated_vcpus(each, machine)]
         if not quiet:
             others = statistics.median(each.others_vcpus for each in timed)
             raise DryfitError(f"Other programs were using {others:.1f} of this machine's vCPUs. {_NOTHING_STORED}")
@@ -92,7 +89,14 @@ def _typical(probes: Iterable[ProbeReading], machine: Machine) -> list[KernelRea
     return chosen
 
 
-def _threads(machine: Machine) -> int:
+def _tolerated_vcpus(probe: ProbeReading, machine: Machine) -> float:
+    """The cores that a probe does not need, or that a quota does not let it fill, are there for others."""
+    threads = 1 if probe.part == "gpu" or probe.kernel.name == "host" else threads_of(machine)
+    return max(allowed_cores() - threads, 0) + _TOLERATED_SHARE * (threads + 1)
+
+
+def threads_of(machine: Machine) -> int:
+    """As many as a plan assumes."""
     return max(int(machine.cores), 1)
 
 

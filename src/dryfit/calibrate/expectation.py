@@ -28,7 +28,7 @@ def as_phase(calls: Sequence[Call], *, tf32: bool = False, pinned: bool = False)
     """A job whose every step is these calls."""
     ops = tuple(Op(at, 0, (-1,) * len(call.inputs), (-1,) * len(call.outputs)) for at, call in enumerate(calls))
     return GraphPhase(
-        Graph(tuple(calls), (Scope("forward"),), ops, buffers=(), spans=(Span(0, len(ops), "step", 1),)),
+        Graph(tuple(calls), (Scope("evaluation"),), ops, buffers=(), spans=(Span(0, len(ops), "step", 1),)),
         Length(1, "step", "one repeat"),
         trains=False,
         parameters=0,

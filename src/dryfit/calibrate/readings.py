@@ -11,7 +11,7 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 KERNEL_FAMILIES = (
     "overhead", "transfer", "attention", "convolution", "matmul", "norm",
-    "softmax", "elementwise", "optimizer",
+    "softmax", "elementwise", "optimizer", "window", "lookup",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Identify this machine's CPU, whether or not the catalog lists it."""
 
 import platform
+import re
 import subprocess
 import sys
 from functools import cache
@@ -35,6 +36,9 @@ _INTEL_FLAGS = {
     "avx_vnni": "alder-lake",
     "avx2": "broadwell",
 }
+_INTEL_CLIENT_FLAGS = {"avx_vnni": "alder-lake", "avx512_vbmi2": "tiger-lake", "avx2": "skylake-client"}
+# Servers' names have a "Core" too, after their number of them.
+_DESKTOP_NAME = re.compile(r"(?<!-)\b(Core|Ryzen|Celeron|Pentium|Apple)\b(?! Processor)")
 
 
 @cache
@@ -44,7 +48,12 @@ def local_cpu() -> Cpu:
     name = platform.processor()
     if sys.platform == "darwin":
         name = subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
-    return catalog.cpu_named(name) or replace(_UNKNOWN, name=name.strip() or _UNKNOWN.name)
+    return cpu_from_name(name.strip())
+
+
+def cpu_from_name(name: str) -> Cpu:
+    apple = re.match(r"Apple M(\d+)", name)
+    return _listed_or_alike(name or _UNKNOWN.name, apple and ("apple-m4" if int(apple[1]) > 2 else "apple-m1"))
 
 
 def cpu_from_cpuinfo(text: str) -> Cpu:
@@ -52,19 +61,26 @@ def cpu_from_cpuinfo(text: str) -> Cpu:
     fields = {key.strip(): value.strip() for key, _, value in lines}
     name = fields.get("model name") or f"{platform.machine()} CPU"
     flags = set(fields.get("flags", "").split())
-    cpu = (
-        catalog.cpu_named(name)
-        or catalog.cpu_named(f"{name} [{_architecture(fields, flags)}]")
-        or replace(_UNKNOWN, name=name)
-    )
+    cpu = _listed_or_alike(name, _architecture(fields, flags, is_desktop(name)))
     return replace(cpu, flops_per_cycle=_usable_flops(cpu, flags)) if flags else cpu
 
 
-def _architecture(fields: dict[str, str], flags: set[str]) -> str | None:
+def is_desktop(name: str) -> bool:
+    """Laptops count too."""
+    return bool(_DESKTOP_NAME.search(name))
+
+
+def _listed_or_alike(name: str, architecture: str | None) -> Cpu:
+    return catalog.cpu_named(name) or catalog.cpu_named(f"{name} [{architecture}]") or replace(_UNKNOWN, name=name)
+
+
+def _architecture(fields: dict[str, str], flags: set[str], is_client: bool) -> str | None:
     if fields.get("vendor_id") == "AuthenticAMD":
         families = {"23": "zen2", "25": "zen4" if "avx512f" in flags else "zen3", "26": "zen5"}
-        return families.get(fields.get("cpu family", ""))
-    by_flag = next((architecture for flag, architecture in _INTEL_FLAGS.items() if flag in flags), None)
+        family = families.get(fields.get("cpu family", ""))
+        return f"{family}-client" if is_client else family
+    intel = _INTEL_CLIENT_FLAGS if is_client else _INTEL_FLAGS
+    by_flag = next((architecture for flag, architecture in intel.items() if flag in flags), None)
     return by_flag or _ARM_PARTS.get(fields.get("CPU part", ""))
 
 

@@ -22,7 +22,7 @@ def cpu_call_costs(graph: Graph, cpu: Cpu, cores: float, calibration: Calibratio
     """For each of the graph's calls. torch runs a thread on each physical core."""
     model, table, footprint = cpu_constants(), loop_table(graph, cores < 2), footprint_of(graph)
     # glibc gives the top of its heap back to the system when a step ends, and faults it in again in the next.
-    refaults = table.heap_bytes / PAGE_BYTES * footprint.growing_share * model.memory.refault_share
+    refaults = table.heap_bytes / PAGE_BYTES * footprint.loose_share * model.memory.refault_share
     return call_costs(table, refaults, footprint.live_bytes, _rates(cpu, cores, calibration), model)
 
 
@@ -45,7 +45,7 @@ def call_costs(
     working = table.operations * rates.operation_seconds[table.code, table.precision] / speedup
     is_setup, is_fault = _IS_SETUP[table.code], table.code == Code.PAGE_FAULT
     call_bytes = table.per_call(table.moved_bytes)
-    moving = table.moved_bytes * _byte_seconds(call_bytes[table.call], live_bytes, threads, rates, model)
+    moving = table.moved_bytes * _byte_seconds(call_bytes[table.call], threads, rates, model)
     starting = working * is_setup + table.forks * np.log2(threads) * rates.fork_seconds
     launch, compute, memory = (
         table.per_call(each) for each in KernelCosts.overlapping(starting, working * ~(is_setup | is_fault), moving)
@@ -56,7 +56,8 @@ def call_costs(
         + rates.unmap_seconds
     )
     # A kernel that sweeps a core's own cache leaves the interpreter's code and data to be fetched again.
-    refetching = rates.refetch_seconds * -np.expm1(-call_bytes / (2**20 * model.memory.private_cache_mib))
+    swept_bytes = np.minimum(call_bytes, live_bytes)
+    refetching = rates.refetch_seconds * -np.expm1(-swept_bytes / (2**20 * model.memory.private_cache_mib))
     return KernelCosts(launch + refetching, compute, memory + faults * fault_seconds)
 
 
@@ -64,20 +65,11 @@ def _speedup(threads: Floats | float, model: CpuConstants) -> Floats | float:
     return threads / (1 + model.threads.serial_share * (threads - 1))
 
 
-def _byte_seconds(
-    call_bytes: Floats, live_bytes: float, threads: Floats, rates: CpuRates, model: CpuConstants
-) -> Floats:
+def _byte_seconds(call_bytes: Floats, threads: Floats, rates: CpuRates, model: CpuConstants) -> Floats:
     """The core's own cache keeps up with any loop. What misses it comes from the shared cache or from memory."""
     private_bytes = 2**20 * model.memory.private_cache_mib * threads
-    in_private, in_shared = (
-        _held_share(call_bytes, live_bytes, size, model) for size in (private_bytes, private_bytes + rates.cache_bytes)
-    )
+    in_private, in_shared = (np.exp(-call_bytes / size) for size in (private_bytes, private_bytes + rates.cache_bytes))
+    from_cache = np.minimum(rates.core_cache_bytes_per_second * threads, rates.cache_bytes_per_second)
     from_memory = np.minimum(rates.core_memory_bytes_per_second * threads, rates.memory_bytes_per_second)
-    return (in_shared - in_private) / (rates.core_cache_bytes_per_second * threads) + (1 - in_shared) / from_memory
-
-
-def _held_share(call_bytes: Floats, live_bytes: float, cache_bytes: Floats, model: CpuConstants) -> Floats:
-    """Some of a call's operands were touched just before it. The rest are there only if the whole step fits."""
-    reuse = model.memory.reuse_share
-    share: Floats = np.exp(-call_bytes / cache_bytes) * (reuse + (1 - reuse) * np.exp(-live_bytes / cache_bytes))
-    return share
+    seconds: Floats = (in_shared - in_private) / from_cache + (1 - in_shared) / from_memory
+    return seconds

@@ -13,18 +13,20 @@ class Memory(Struct, frozen=True, forbid_unknown_fields=True):
     cache_gb_per_second: float
     mesh_share: float
     socket_share: float
+    fabric_ratio: float
     slice_burst: float
     cache_burst: float
     private_cache_mib: float
-    reuse_share: float
     refault_share: float
     unmap_seconds: float
+    bare_metal_share: float
     refetch_seconds: float
 
 
 class Threads(Struct, frozen=True, forbid_unknown_fields=True):
     fork_seconds: float
     serial_share: float
+    avx512_clock_share: float
     hyperthread_worth: float
 
 

@@ -1,5 +1,6 @@
 """How much memory a step goes through, which decides what the caches keep and what malloc gives back."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,15 @@ from dryfit.predict.cpu_loops.loop import MMAP_THRESHOLD_BYTES
 from dryfit.predict.memo import by_identity
 from dryfit.records.graph import Graph
 
+# Importing torch has freed blocks of about this size already.
+_LARGEST_AT_START_BYTES = 2 << 20
+
 
 class Footprint(NamedTuple):
     live_bytes: float
     """The most that is alive at once."""
-    growing_share: float
-    """Of the bytes taken from malloc's heap, those that raise it from its low in the step to its high, if so many
-    that it shrinks again."""
+    loose_share: float
+    """Of the bytes that a step takes from malloc's heap, those that malloc may have given back since the last."""
 
 
 @by_identity(128)
@@ -33,6 +36,13 @@ def footprint_of(graph: Graph) -> Footprint:
     )
     taken = on_heap @ ((span.start <= born) & (born < span.stop))
     growth = np.ptp(heap[span.start :])
-    # M_TRIM_THRESHOLD follows the largest block that has been freed: glibc keeps up to twice that.
-    is_trimmed = growth > 2 * on_heap.max()
-    return Footprint(float(live[span.start :].max()), float(is_trimmed * growth / max(taken, 1)))
+    return Footprint(float(live[span.start :].max()), _loose_bytes(growth, on_heap.max()) / max(taken, 1))
+
+
+def _loose_bytes(growth_bytes: float, largest_bytes: float) -> float:
+    """glibc gives back the free top of its heap once that is twice the largest block that it has seen freed.
+
+    Small blocks that outlive a step pin most of the heap down, so what goes lies between that and all its growth.
+    """
+    threshold_bytes = 2 * max(largest_bytes, _LARGEST_AT_START_BYTES)
+    return math.sqrt(growth_bytes * threshold_bytes) if growth_bytes > threshold_bytes else 0.0

@@ -30,10 +30,9 @@ def _at_unit_speed(graph: Graph, activity: Activity) -> Floats:
 def host_events(graph: Graph, activity: Activity) -> Floats:
     """A row for each field of ``Dispatch``: how often each op of the schedule pays it."""
     schedule = schedule_of(graph, activity)
-    scope = _scope_of_each_op(graph, activity)
-    role = np.array([*(_ROLES.index(each.role) for each in graph.scopes), -1])[scope]
+    role = np.array([*(_ROLES.index(each.role) for each in graph.scopes), -1])[schedule.scope]
     names = {name: index for index, name in enumerate({each.module for each in graph.scopes})}
-    module = np.array([*(names[each.module] for each in graph.scopes), -1])[scope]
+    module = np.array([*(names[each.module] for each in graph.scopes), -1])[schedule.scope]
     traits = np.array([*map(_traits, graph.calls), (0, 0, 0, 0)], np.float64)
     is_view, is_kernel, is_cast, members = traits[schedule.call].T
     eager = ~schedule.compiled
@@ -53,13 +52,7 @@ def host_events(graph: Graph, activity: Activity) -> Floats:
     return np.array([events[name] * ~schedule.replayed for name in Dispatch.__struct_fields__], np.float64)
 
 
-def _scope_of_each_op(graph: Graph, activity: Activity) -> Indices:
-    """The blank op that closes each span of the schedule has none."""
-    spans = [span for span in graph.spans if span.activity == activity and span.repeats > 0]
-    scopes = ([*(op.scope for op in graph.ops[span.start : span.stop]), len(graph.scopes)] for span in spans)
-    return np.array([scope for span in scopes for scope in span], np.intp)
-
-
+@by_identity(16384)
 def _traits(call: Call) -> tuple[bool, bool, bool, int]:
     takes_lists = call.name.startswith(("aten._foreach_", "aten._fused_adam", "aten._fused_sgd", "aten._amp_foreach"))
     members = len(call.inputs + call.outputs) if takes_lists else 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from dryfit.calibrate.kernels import attention, convolution, launches, matmul, optimizers, sweeps
+from dryfit.calibrate.kernels import attention, convolution, launches, matmul, optimizers, picking, sweeps
 from dryfit.calibrate.kernels.case import Case, Operands, Target
 from dryfit.calibrate.op_stream import OpStream
 from dryfit.calibrate.readings import Gap, KernelReading
@@ -21,6 +21,8 @@ FAMILIES: dict[str, Callable[[Target], Iterator[Case]]] = {
     "softmax": sweeps.softmaxes,
     "elementwise": sweeps.elementwise,
     "optimizer": optimizers.cases,
+    "window": picking.windows,
+    "lookup": picking.lookups,
 }
 # How torch says that a card is too small, or that the attention backend asked for cannot run on it.
 _BEYOND_THE_DEVICE = ("out of memory", "No available kernel", "No viable backend")

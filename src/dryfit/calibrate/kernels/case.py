@@ -10,6 +10,7 @@ from torch import Tensor
 from dryfit.calibrate.readings import Precision
 from dryfit.calibrate.timing import Work
 
+LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

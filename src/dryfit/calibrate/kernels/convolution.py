@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from dryfit.calibrate.kernels.case import Case, Operands, Target, both_ways, dimensions
+from dryfit.calibrate.kernels.case import LAYOUTS, Case, Operands, Target, both_ways, dimensions
 from dryfit.calibrate.timing import Work
 
 
@@ -37,17 +37,16 @@ _LAYERS = (
     _Layer("depthwise", 576, 576, 14, 3, groups=576),
     _Layer("depthwise", 192, 192, 28, 7, groups=192),
 )
-_LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
 def cases(target: Target) -> Iterator[Case]:
     batch = target.size(64, 32)
     precisions = target.precisions("tf32", "bf16", "fp16")
-    for full, layout, precision in itertools.product(_LAYERS, _LAYOUTS, precisions):
+    for full, layout, precision in itertools.product(_LAYERS, LAYOUTS, precisions):
         layer = full._replace(side=target.size(full.side, 2))
         image = dimensions(batch, layer.channels, layer.side, layer.side)
         name = f"{layer.kind} {image} to {layer.filters} k{layer.window} s{layer.stride} {layout}"
-        yield from both_ways(Case(name, precision, partial(_convolve, layer, batch, _LAYOUTS[layout])))
+        yield from both_ways(Case(name, precision, partial(_convolve, layer, batch, LAYOUTS[layout])))
 
 
 def _convolve(layer: _Layer, batch: int, layout: torch.memory_format, operands: Operands) -> Work:

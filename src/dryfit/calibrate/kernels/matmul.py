@@ -23,12 +23,16 @@ _SHAPES = (
     (96, 512, 64, 512),
     (96, 512, 512, 64),
 )
+_FIRST_WITH_FP8 = (8, 9)
 
 
 def cases(target: Target) -> Iterator[Case]:
     for full, precision in itertools.product(_SHAPES, target.precisions("fp32", "tf32", "bf16", "fp16")):
         shape = [target.size(size, 8) for size in full]
         yield Case(dimensions(*shape), precision, partial(_multiply, shape))
+    if target.device.type == "cuda" and torch.cuda.get_device_capability() >= _FIRST_WITH_FP8:
+        for side in (target.size(full, 8) for full in (1024, 4096, 8192)):
+            yield Case(f"{dimensions(side, side, side)} from fp8", "bf16", partial(_multiply_in_fp8, side))
 
 
 def _multiply(shape: list[int], operands: Operands) -> Work:
@@ -36,3 +40,9 @@ def _multiply(shape: list[int], operands: Operands) -> Work:
     *batch, rows, depth, columns = shape
     left, right = operands.random(*batch, rows, depth), operands.random(*batch, columns, depth)
     return partial(torch.bmm if batch else torch.mm, left, right.mT)
+
+
+def _multiply_in_fp8(side: int, operands: Operands) -> Work:
+    left, right = (operands.random(side, side).to(torch.float8_e4m3fn) for _ in range(2))
+    scale = torch.ones((), device=operands.device)
+    return partial(torch._scaled_mm, left, right.mT, scale, scale, out_dtype=torch.bfloat16)

@@ -12,7 +12,6 @@ from dryfit.calibrate.kernels.case import Case, Operands, Target
 from dryfit.calibrate.timing import Work
 
 _MIB_ELEMENTS = 1 << 18
-_GRAIN = 32_768
 # Beyond this many threads the operands stop growing, so that making them stays quick.
 _MOST_SCALE = 32
 
@@ -24,7 +23,7 @@ def of_cpu(threads: int) -> Iterator[Case]:
     beyond_caches = min(max(128, 24 * scale) << 20, psutil.virtual_memory().available // 8) // 4
     yield Case("host", "fp32", _tiny_training_step)
     if threads > 1:
-        yield Case("fork", "fp32", partial(_in_place, Tensor.neg_, threads * _GRAIN))
+        yield Case("fork", "fp32", partial(_row_for_each, threads))
     yield Case("vector", "fp32", partial(_in_place, Tensor.sigmoid_, threads * _MIB_ELEMENTS // 2))
     yield Case("vector_math", "fp32", partial(_in_place, Tensor.erf_, threads * _MIB_ELEMENTS // 2))
     yield Case("scalar", "fp32", partial(_pool, threads))
@@ -48,6 +47,11 @@ def _tiny_training_step(operands: Operands) -> Work:
     model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(8)))
     rows = operands.random(8, 8)
     return lambda: torch.autograd.grad(model(rows).sum(), list(model.parameters()))
+
+
+def _row_for_each(threads: int, operands: Operands) -> Work:
+    """A layer norm starts a thread for each row, however short."""
+    return partial(functional.layer_norm, operands.random(threads, 16), [16])
 
 
 def _in_place(function: Callable[[Tensor], Tensor], elements: int, operands: Operands) -> Work:

@@ -21,6 +21,8 @@ _ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cast": lambda tensor, _: tensor.to(torch.float16 if tensor.element_size() == 4 else torch.float32),
     "transpose": lambda tensor, _: tensor.t().contiguous(),
     "concatenate": lambda left, right: torch.cat((left, right), 1),
+    "add a row": lambda tensor, other: tensor + other[0],
+    "sum rows": lambda tensor, _: tensor.sum(1),
     "sum columns": lambda tensor, _: tensor.sum(0),
 }
 
@@ -39,7 +41,10 @@ def norms(target: Target) -> Iterator[Case]:
         for (channels, side), last in itertools.product(((64, 112), (256, 56), (1024, 14)), (False, True)):
             image = (target.size(64, 64), channels, side, side)
             name = f"batch {dimensions(*image)} channels-{'last' if last else 'first'}"
-            yield from both_ways(Case(name, precision, partial(_batch_norm, image, last)))
+            yield from both_ways(Case(name, precision, partial(_batch_norm, image, last, True)))
+            yield Case(f"frozen {name}", precision, partial(_batch_norm, image, last, False))
+        image = (target.size(32, 32), 320, 32, 32)
+        yield from both_ways(Case(f"group {dimensions(*image)}", precision, partial(_group_norm, image)))
 
 
 def softmaxes(target: Target) -> Iterator[Case]:
@@ -67,9 +72,15 @@ def _row_norm(kind: str, shape: tuple[int, int], operands: Operands) -> Work:
     return partial(functional.layer_norm, rows, [width], weight, operands.random(width))
 
 
-def _batch_norm(shape: tuple[int, int, int, int], channels_last: bool, operands: Operands) -> Work:
+def _batch_norm(shape: tuple[int, int, int, int], channels_last: bool, training: bool, operands: Operands) -> Work:
     """As under autocast, where weights and statistics stay in fp32."""
     image = operands.random(*shape, layout=torch.channels_last if channels_last else torch.contiguous_format)
     weight, bias = (operands.random(shape[1], dtype=torch.float32) for _ in range(2))
     mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
-    return partial(functional.batch_norm, image, mean, variance, weight, bias, training=True)
+    return partial(functional.batch_norm, image, mean, variance, weight, bias, training=training)
+
+
+def _group_norm(shape: tuple[int, int, int, int], operands: Operands) -> Work:
+    return partial(
+        functional.group_norm, operands.random(*shape), 32, operands.random(shape[1]), operands.random(shape[1])
+    )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dryfit.predict.cpu_loops.loop import Code, Loop, Rule, aten, setup, stream, sweep, traffic_bytes, widest
-from dryfit.records.graph import Call, Operand
+from dryfit.records.graph import FUSED, Call, Operand
 
 # `vectorized_loop` takes two vectors at a time, and what is left of a row one element at a time.
 _UNROLLED_ELEMENTS = 16
@@ -21,6 +21,10 @@ _CODES = {
     **dict.fromkeys(_TRANSCENDENTAL.split(), Code.TRANSCENDENTAL),
     **dict.fromkeys(("elu", "celu", "lgamma", "digamma", "xlogy", "binary_cross_entropy"), Code.LIBM),
 }
+# Inductor's `cpp.min_chunk_size`: the least that it gives a thread.
+_GENERATED_GRAIN = 512
+# Generated code keeps its values in registers, and so does several steps in the time of one pass.
+_STEPS_PER_PASS = 4
 # torch multiplies or takes a root for these exponents, and calls `pow` for any other.
 _PLAIN_EXPONENTS = (0, 1, 2, 3, -2, -1, -0.5, 0.5)
 
@@ -84,6 +88,15 @@ def _for_each_member(call: Call, code: Code) -> list[Loop]:
     return [setup(len(members)), *sweeps]
 
 
+def _generated(call: Call) -> list[Loop]:
+    work = call.attributes
+    tasks = widest(call).elements / _GENERATED_GRAIN
+    main = Loop(Code.ARITHMETIC, work["steps"] / _STEPS_PER_PASS, tasks, traffic_bytes(call), 1)
+    # Generated code draws from a counter, so that every thread can.
+    drawing = Loop(Code.RANDOM, call.outputs[0].elements if work["pattern"] == "random" else 0, main.tasks)
+    return [main, Loop(Code.TRANSCENDENTAL, work["transcendentals"], main.tasks), drawing]
+
+
 def _fill(call: Call) -> list[Loop]:
     return [stream(widest(call), visits=1)]
 
@@ -111,6 +124,7 @@ def dropout(elements: float, element_bytes: int) -> list[Loop]:
 
 
 RULES: dict[str, Rule] = {
+    FUSED: _generated,
     **aten(" ".join(_CODES), pointwise),
     **aten(
         """_to_copy copy clone lift_fresh_copy masked_fill where floor_divide rsub pow hardswish hardswish_backward

@@ -10,11 +10,13 @@ from dryfit.predict.cpu_loops import convolution, picking, pointwise, products, 
 from dryfit.predict.cpu_loops.loop import GRAIN, MMAP_THRESHOLD_BYTES, Code, Loop, Rule, fresh_pages, is_in_place, setup
 from dryfit.predict.kernels.kernel import PRODUCTS, Family, Kernel
 from dryfit.predict.kernels.rules import kernels_by_bytes, modelled_kernels
+from dryfit.predict.memo import by_identity
 from dryfit.predict.table import Floats, Indices
 from dryfit.records.graph import SYNCHRONIZE, TO_DEVICE, TO_HOST, Call
 
 PRECISIONS = ("fp32", "fp64", "fp16", "bf16")
 _PRECISION_OF = {"float64": 1, "complex128": 1, "float16": 2, "bfloat16": 3}
+_COLUMNS = len(Loop._fields)
 _RULES = pointwise.RULES | reduction.RULES | picking.RULES | products.RULES
 _BY_TAG: dict[str, Rule] = {"pointwise": pointwise.pointwise, "reduction": reduction.reduction}
 _SCALAR_FAMILIES = (Family.STRIDED, Family.INDEXING, Family.WINDOW)
@@ -41,17 +43,21 @@ class LoopTable(NamedTuple):
 
 
 def tabulate(calls: Sequence[Call], one_thread: bool) -> LoopTable:
-    new_sizes = [_new_sizes(call) for call in calls]
-    rows = [
-        (index, _PRECISION_OF.get(loop.dtype, 0), *loop[:-1])
-        for index, (call, sizes) in enumerate(zip(calls, new_sizes, strict=True))
-        for loop in (*loops_of(call, one_thread), *fresh_pages(*sizes))
-    ]
-    columns = np.array(rows, np.float64).reshape(-1, len(LoopTable._fields) - 1).T.copy()
-    call, precision, code = columns[:3].astype(np.intp)
-    operations, tasks, moved_bytes, forks = columns[3:]
-    heap_bytes = np.array([sum(size for size in sizes if size < MMAP_THRESHOLD_BYTES) for sizes in new_sizes], float)
+    found = [_rows(call, one_thread) for call in calls]
+    columns = np.concatenate([np.empty((0, _COLUMNS)), *(rows for rows, _ in found)]).T.copy()
+    call = np.repeat(np.arange(len(calls)), [len(rows) for rows, _ in found])
+    precision, code = columns[:2].astype(np.intp)
+    operations, tasks, moved_bytes, forks = columns[2:]
+    heap_bytes = np.array([size for _, size in found], np.float64)
     return LoopTable(call, precision, code, operations, tasks, moved_bytes, forks, heap_bytes)
+
+
+@by_identity(16384)
+def _rows(call: Call, one_thread: bool) -> tuple[Floats, int]:
+    """With the call's bytes on the heap. An edited graph shares most of its calls with the original."""
+    sizes = _new_sizes(call)
+    rows = [(_PRECISION_OF.get(loop.dtype, 0), *loop[:-1]) for loop in loops_of(call, one_thread) + fresh_pages(*sizes)]
+    return np.array(rows, np.float64).reshape(-1, _COLUMNS), sum(size for size in sizes if size < MMAP_THRESHOLD_BYTES)
 
 
 def loops_of(call: Call, one_thread: bool) -> list[Loop]:
