@@ -59,6 +59,18 @@ def test_cudnn_is_marked_where_torch_prefers_it_and_recorded_where_it_is_forced(
     assert [seen.capture.validity.covers(each) for each in (gpu, H100, L4, T4)] == [True, True, True, False]
 
 
+@pytest.mark.parametrize(("gpu", "kernels"), [(H100, 1), (MI300X, 0)])
+def test_gpus_share_no_capture_where_only_cudnn_would_fuse(dry, gpu, kernels):
+    script = """
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        F.scaled_dot_product_attention(heads(16), heads(16), heads(16)).sum().backward()
+    """
+    seen = dry(HEADS, script, gpu=gpu)
+    assert len(seen.calls("_scaled_dot_product_cudnn_attention_backward")) == kernels
+    assert [seen.capture.validity.covers(each) for each in (H100, L4)] == [gpu is H100, False]
+
+
 def test_flex_varlen_and_xformers_attention_pass_on_their_masks(dry):
     seen = dry(
         HEADS,

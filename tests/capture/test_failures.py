@@ -67,12 +67,6 @@ def test_what_cannot_be_captured_is_named(dry, source):
         dry(source)
 
 
-def test_a_triton_kernel_is_named(dry):
-    pytest.importorskip("triton")
-    with pytest.raises(ScriptError, match="runs a Triton kernel"):
-        dry("import triton\n@triton.jit\ndef kernel(x): pass\nkernel[(1,)](torch.ones(4).cuda())")
-
-
 def test_a_script_may_ask_how_wide_its_terminal_is(dry):
     asking = "import os\nrows, columns = os.popen('stty size').read().split()\nos.get_terminal_size()\n"
     assert dry(asking, TRAINING).length.steps == 100

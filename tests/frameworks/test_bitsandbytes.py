@@ -47,6 +47,14 @@ TINY_LLAMA = """
     AutoModelForCausalLM.from_config(config).save_pretrained("plain")
     model = AutoModelForCausalLM.from_pretrained("plain", quantization_config=four_bits, device_map="auto")
 """
+FROM_PACKED = """
+    from safetensors.torch import save_file
+
+    model.save_pretrained("packed")
+    zeros = {name: torch.zeros(each.shape, dtype=each.dtype) for name, each in model.state_dict().items()}
+    save_file(zeros, "packed/model.safetensors", {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained("packed")
+"""
 QLORA = """
     from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 
@@ -80,9 +88,7 @@ def test_weights_and_state_take_the_bytes_that_the_real_library_gives_them(dry, 
     assert decoding.moved_bytes < 0.55 * 512 * 1024
 
 
-@pytest.mark.parametrize(
-    "reload", ["", "model.save_pretrained('packed'); model = type(model).from_pretrained('packed')"]
-)
+@pytest.mark.parametrize("reload", ["", FROM_PACKED], ids=["plain", "packed"])
 def test_qlora_under_the_trainer_from_a_plain_or_a_packed_checkpoint(dry, reload):
     pytest.importorskip("peft")
     seen = dry(TINY_LLAMA, reload, QLORA)

@@ -38,8 +38,13 @@ class Abilities:
 
     def observe(self, axis: str, derive: Callable[[Any], Any]) -> Any:
         """The answer on the GPU shown, which from here on stands only for GPUs that answer alike."""
-        if not _INDIFFERENT.match(_asking_frame().f_globals.get("__name__", "")):
-            self._script_branched |= self._narrow(axis, derive, f"the script depends on the GPU's {_WHAT[axis]}")
+        if _INDIFFERENT.match(_asking_frame().f_globals.get("__name__", "")):
+            return derive(getattr(self.shown, axis))
+        return self.branch(axis, derive, f"the script depends on the GPU's {_WHAT[axis]}")
+
+    def branch(self, axis: str, derive: Callable[[Any], Any], reason: str) -> Any:
+        """Like `observe`, whoever asks. GPUs that answer otherwise are worth a dry run of their own."""
+        self._script_branched |= self._narrow(axis, derive, reason)
         return derive(getattr(self.shown, axis))
 
     def kernel_needs(self, least: tuple[int, int], reason: str) -> bool:

@@ -25,10 +25,11 @@ def _custom(call: Call) -> list[Kernel]:
 
 def _quantised_product(call: Call) -> list[Kernel]:
     """The weights are read as they are stored."""
-    inputs = argument(call, "A")
-    columns, depth = call.attributes.get("shapeB") or argument(call, "B").shape
+    inputs, weights = argument(call, "A"), argument(call, "B")
+    columns, depth = call.attributes.get("shapeB") or weights.shape
     product = Product(inputs.elements / depth, columns, depth)
-    return [Kernel(Family.MATMUL, inputs.dtype, total_bytes(call.inputs + call.outputs), product.flops, 1, product)]
+    kernel = Kernel(Family.MATMUL, inputs.dtype, total_bytes(call.inputs + call.outputs), product.flops, 1, product)
+    return [kernel._replace(cold_bytes=weights.distinct_bytes)]
 
 
 def _bitsandbytes(names: str, rule: Rule) -> dict[str, Rule]:

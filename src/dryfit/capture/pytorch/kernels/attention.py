@@ -110,9 +110,7 @@ def _on_gpu(call: Attention, abilities: Abilities) -> Any:
     choice = next((backend for backend in map(Backend, order) if suits.get(backend)), Backend.MATH)
     cudnn_first = order == _DEFAULT_ORDER and _cudnn_is_preferred() and _suits_cudnn(call, wide_heads=True)
     if choice == Backend.MATH:
-        # Here the GPUs differ too much in memory to share a capture.
-        fuses = cudnn_first and abilities.observe("capability", lambda capability: capability[0] in _CUDNN_FIRST_ON)
-        return _cudnn(call, {})[0] if fuses and not abilities.shown.name.startswith("AMD ") else NotImplemented
+        return _cudnn(call, {})[0] if cudnn_first and _tries_cudnn_first(abilities) else NotImplemented
     # Before Ampere there is only efficient attention, and not in bfloat16. Where it can take the others' place,
     # one graph holds for old and new GPUs.
     older_gpus_differ = not suits[Backend.EFFICIENT_ATTENTION] or call.query.dtype == torch.bfloat16
@@ -120,6 +118,15 @@ def _on_gpu(call: Attention, abilities: Abilities) -> Any:
         return NotImplemented
     kernel = _KERNELS[choice] if abilities.shown.capability >= AMPERE else efficient
     return kernel(call, attributes(cudnn_preferred=cudnn_first and kernel is not _cudnn))[0]
+
+
+def _tries_cudnn_first(abilities: Abilities) -> bool:
+    """Where the others fall back to math, the GPUs differ too much in memory to share a capture."""
+    reason = "only cuDNN fuses this attention, on Hopper and Blackwell"
+    return bool(
+        abilities.branch("capability", lambda capability: capability[0] in _CUDNN_FIRST_ON, reason)
+        and abilities.branch("name", lambda name: not name.startswith("AMD "), reason)
+    )
 
 
 def _cudnn_is_preferred() -> bool:
@@ -162,9 +169,9 @@ def _suits_cudnn(call: Attention, wide_heads: bool = False) -> bool:
     )
 
 
-def attributes(keys_per_query: float | None = None, cudnn_preferred: bool = False) -> dict[str, Any]:
+def attributes(keys_per_query: float | None = None, cudnn_preferred: bool = False, library: str = "") -> dict[str, Any]:
     """`keys_per_query` is the mean that a mask leaves, where `is_causal` does not say it."""
-    found = {"keys_per_query": keys_per_query, "cudnn_preferred": cudnn_preferred}
+    found = {"keys_per_query": keys_per_query, "cudnn_preferred": cudnn_preferred, "library": library}
     return {name: value for name, value in found.items() if value}
 
 

@@ -25,6 +25,6 @@ def varlen_attn(
     **options: Any,
 ) -> Any:
     offsets = cu_seq_q, cu_seq_q if cu_seq_k is None else cu_seq_k
-    mask = kernel.Options(is_causal, options.get("window_size", NO_WINDOW))
+    mask = kernel.Options(is_causal, options.get("window_size", NO_WINDOW), library="")
     results = kernel.ragged((query, key, value), offsets, (max_q, max_k), mask)
     return results if getattr(options.get("return_aux"), "lse", False) else results[0]

@@ -23,6 +23,7 @@ class Options(NamedTuple):
     dropout: float = 0.0
     uses_hopper: bool = False
     """Version 3 uses Hopper's own instructions, as cuDNN does, and is costed like it."""
+    library: str = "flash-attn"
 
 
 def batched(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
@@ -93,7 +94,7 @@ def _attend(
     )
     call = attention.Attention(query, key, value, dropout_p=options.dropout, is_causal=bool(options.causal))
     kernel = attention.flash if value.shape[-1] == query.shape[-1] else attention.efficient
-    output, sums = kernel(call, attention.attributes(visible, options.uses_hopper))
+    output, sums = kernel(call, attention.attributes(visible, options.uses_hopper, options.library))
     return output.transpose(1, 2), sums
 
 
