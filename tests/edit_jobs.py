@@ -139,7 +139,7 @@ MODELS = {
 def loss_of(model, batch, labels):
     if hasattr(model, "config"):
         return model(input_ids=batch, labels=batch).loss
-    return F.cross_entropy(model(batch).flatten(0, -2), labels.flatten())
+    return F.cross_entropy(model(batch).flatten(0, -2), labels.to("cuda").flatten())
 
 
 def train(model, shape, edits, loss_of=loss_of):
@@ -151,9 +151,9 @@ def train(model, shape, edits, loss_of=loss_of):
     batch = torch.zeros(shape, dtype=torch.long if shape == TOKENS else None)
     labels = torch.zeros(shape if shape == TOKENS else shape[0], dtype=torch.long)
     for _ in range(1000):
-        inputs, targets = batch.to("cuda"), labels.to("cuda")
+        inputs = batch.to("cuda")
         with torch.autocast("cuda", half, enabled=half is not None):
-            loss = loss_of(model, inputs, targets)
+            loss = loss_of(model, inputs, labels)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

@@ -1,8 +1,11 @@
 import pytest
 from dry_runs import dry_run, write_script
 from edited import assert_close, dead_uses
+from msgspec.structs import replace
+from workloads import workload_of
 
 from dryfit.predict.edits.optimizer import fused_optimizer
+from dryfit.records.integrity import first_flaw
 
 SCRIPT = """
 import sys
@@ -42,6 +45,13 @@ def test_it_predicts_the_edited_script(runs):
     assert fused_calls(edit.phase.graph) == fused_calls(real.graph)
     assert not dead_uses(edit.phase.graph)
     assert fused_optimizer(edit.phase) is None is fused_optimizer(real.phase)
+
+
+def test_a_file_whose_optimizer_names_no_buffer_is_damaged(runs):
+    graph = runs[0].graph
+    optimizers = (replace(graph.sites.optimizers[0], groups=((len(graph.buffers),),)),)
+    damaged = replace(graph, sites=replace(graph.sites, optimizers=optimizers))
+    assert "an optimizer names a buffer" in first_flaw(workload_of(damaged))
 
 
 def test_the_words_name_each_optimizer_that_can_fuse(runs):

@@ -36,6 +36,16 @@ def test_it_has_the_same_casts_attention_and_syncs(model, dtype, name):
     assert predicted.counts("step")[name] == pytest.approx(real.counts("step")[name], rel=0.01)
 
 
+def test_flash_attention_has_the_arguments_that_its_cost_is_read_from():
+    def arguments(graph):
+        calls = (call for call in graph.calls if "flash_attention" in call.name)
+        return {(call.name, call.inputs[:5]) for call in calls}
+
+    assert arguments(mixed_precision(job("gpt").phase, "bfloat16").phase.graph) == arguments(
+        job("gpt", "bfloat16").graph
+    )
+
+
 def test_the_words_give_the_lines():
     sites = job("lstm").graph.sites
     half, brain = (mixed_precision(job("lstm").phase, dtype).change.edit for dtype in ("float16", "bfloat16"))

@@ -13,7 +13,9 @@ Strides = tuple[int, ...]
 
 _CONVOLUTIONS = ("aten.convolution", "aten._convolution", "aten.convolution_backward")
 # Parts of the names of operators whose images come out in the format that they went in.
-_KEEP_FORMAT = ("batch_norm", "pool", "upsample", "_pad", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
+_KEEP_FORMAT = ("batch_norm", "pool", "upsample", "constant_pad")
+# These give TensorIterator their saved tensor before the gradient (aten/src/ATen/native/Activation.cpp).
+_SAVED_FIRST = ("threshold_backward", "leaky_relu_backward", "_prelu_kernel_backward")
 # Laid out as pointwise operators are, though torch does not tag them so.
 _LIKE_POINTWISE = (
     "_to_copy", "native_dropout", "where", "masked_fill", "rsub", "floor_divide", "flip", "hardswish", "hardsigmoid",
@@ -90,7 +92,7 @@ def laid_out(call: Call, output: Operand) -> Operand:
         return output
     name = call.name.removeprefix("aten.")
     if call.kind == "pointwise" or name.removesuffix("_backward") in _LIKE_POINTWISE or name.endswith("_like"):
-        inputs = call.inputs[::-1] if name == "threshold_backward" else call.inputs  # as Activation.cpp lists them
+        inputs = call.inputs[::-1] if name in _SAVED_FIRST else call.inputs
         return replace(output, strides=packed_strides(output.shape, _fastest_first(output.shape, inputs)))
     if len(output.shape) not in (4, 5) or (channels_last := _answers_channels_last(call)) is None:
         return output

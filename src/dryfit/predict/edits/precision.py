@@ -1,27 +1,21 @@
 """Lower precision for a float32 script: autocast, or TF32 for its matrix products."""
 
-from itertools import groupby
-from typing import Literal
-
 from msgspec.structs import replace
 
 from dryfit.errors import DryfitError
 from dryfit.predict.edits.edit import Edit, at
 from dryfit.predict.edits.optimizer_updates import lightning_clips
 from dryfit.predict.edits.precision_attention import with_fused_attention
-from dryfit.predict.edits.precision_backward import Backward
-from dryfit.predict.edits.precision_casts import Casts
 from dryfit.predict.edits.precision_flash import in_flash_layouts
-from dryfit.predict.edits.precision_forward import Forward
+from dryfit.predict.edits.precision_regions import under_autocast
 from dryfit.predict.edits.precision_rules import POLICIES, Policy, has_half_products
 from dryfit.predict.edits.precision_scaler import with_scaler
 from dryfit.predict.rewriting import HALF_TYPES
-from dryfit.records.graph import TO_DEVICE, Graph, Op
+from dryfit.records.graph import Graph
 from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
 
-_Stage = Literal["model", "backward", "between", "outside"]
-
+_LOWERED = tuple(name for name, policy in POLICIES.items() if policy is Policy.LOWER)
 _MATRIX_PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten.addbmm", "aten._grouped_mm")
 # Autocast fails on these unless the script changes with it.
 _ALSO_NEEDED = {
@@ -35,13 +29,13 @@ def mixed_precision(phase: GraphPhase, dtype: str) -> Edit | None:
     if dtype not in HALF_TYPES:
         raise DryfitError(f"Mixed precision is in bfloat16 or float16, not {dtype!r}.")
     graph = phase.graph
-    if has_half_products(graph) or not _runs_in_float32(graph, [n for n in POLICIES if POLICIES[n] is Policy.LOWER]):
+    if has_half_products(graph) or not _runs_in_float32(graph, _LOWERED):
         return None
     if any("fused" in each.options for each in graph.sites.optimizers) and lightning_clips(graph):
         return None
     scales = dtype == "float16" and phase.trains
     # Flash attention needs Ampere, as bfloat16 does. Float16 is for the GPUs before it.
-    edited = _under_autocast(in_flash_layouts(with_fused_attention(graph)) if dtype == "bfloat16" else graph, dtype)
+    edited = under_autocast(in_flash_layouts(with_fused_attention(graph)) if dtype == "bfloat16" else graph, dtype)
     change = Change("mixed-precision", _words(graph, dtype, scales), changes_numerics=True)
     return Edit(replace(phase, graph=with_scaler(edited) if scales else edited), change)
 
@@ -49,7 +43,7 @@ def mixed_precision(phase: GraphPhase, dtype: str) -> Edit | None:
 def tf32(phase: GraphPhase) -> Edit | None:
     """The graph stays as it is. Convolutions have a switch of their own, which is on by default."""
     sites = phase.graph.sites
-    if phase.tf32_matmul or not _runs_in_float32(phase.graph, list(_MATRIX_PRODUCTS)):
+    if phase.tf32_matmul or not _runs_in_float32(phase.graph, _MATRIX_PRODUCTS):
         return None
     if sites.framework == "trainer":
         words = f"set tf32=True in TrainingArguments{at(sites.settings)}"
@@ -58,61 +52,10 @@ def tf32(phase: GraphPhase) -> Edit | None:
     return Edit(replace(phase, tf32_matmul=True), Change("tf32", words, changes_numerics=True))
 
 
-def _runs_in_float32(graph: Graph, names: list[str]) -> bool:
+def _runs_in_float32(graph: Graph, names: tuple[str, ...]) -> bool:
     calls = {n for n, call in enumerate(graph.calls) if call.name in names and call.inputs[0].dtype == "float32"}
     scopes = {n for n, scope in enumerate(graph.scopes) if scope.role != "setup" and not scope.on_host}
     return bool(calls) and any(op.call in calls and op.scope in scopes for op in graph.ops)
-
-
-def _under_autocast(graph: Graph, dtype: str) -> Graph:
-    casts = Casts(graph, dtype)
-    forward = Forward(casts)
-    backward = Backward(casts, forward)
-    # Accelerate, and so the Trainer, wraps the model alone. A script or Lightning takes in the loss as well.
-    wraps_model_only = graph.sites.framework in ("trainer", "accelerate")
-    stops = {span.stop for span in graph.spans}
-    autocast = False
-    for stage, positions in _stages(graph):
-        if stage == "backward":
-            forward.leave_autocast(positions.start)
-            backward.run(positions)
-            autocast = False
-            continue
-        autocast = stage == "model" or (autocast and stage == "between")
-        for position in positions:
-            op = graph.ops[position]
-            if autocast and stage == "between" and (position in stops or graph.calls[op.call].name == TO_DEVICE):
-                autocast = False
-                forward.leave_autocast(position)
-            forward.run(position, op, autocast)
-        if stage == "outside":
-            forward.leave_autocast(positions.start)
-        elif stage == "model" and wraps_model_only:
-            if graph.scopes[op.scope].role in ("forward", "evaluation"):
-                forward.widen_outputs(positions.stop)
-            forward.leave_autocast(positions.stop)
-            autocast = False
-    forward.leave_autocast(len(graph.ops))
-    return casts.finish()
-
-
-def _stages(graph: Graph) -> list[tuple[_Stage, range]]:
-    by_role: dict[str, _Stage] = {
-        "setup": "outside",
-        "optimizer": "outside",
-        "other": "between",
-        "backward": "backward",
-    }
-    by_scope = ["outside" if scope.on_host else by_role.get(scope.role, "model") for scope in graph.scopes]
-
-    def stage_of(op: Op) -> _Stage:
-        # A checkpointed function that is no module is recomputed in the backward pass's own scope.
-        return "model" if op.node > 0 and by_scope[op.scope] == "backward" else by_scope[op.scope]
-
-    stages, start = [], 0
-    for stage, ops in groupby(graph.ops, stage_of):
-        stages.append((stage, range(start, start := start + len(list(ops)))))
-    return stages
 
 
 def _words(graph: Graph, dtype: str, scales: bool) -> str:

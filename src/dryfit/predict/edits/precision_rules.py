@@ -59,7 +59,8 @@ def policy_of(call: Call, dtype: str) -> Policy:
 
 
 def has_half_products(graph: Graph) -> bool:
-    return any(POLICIES.get(call.name) is Policy.LOWER and call.inputs[0].dtype in HALF_TYPES for call in graph.calls)
+    products = (call for call in graph.calls if POLICIES.get(call.name) is Policy.LOWER)
+    return any(each.dtype in HALF_TYPES for call in products for each in call.inputs)
 
 
 def castable(call: Call) -> list[int]:
@@ -95,14 +96,14 @@ def _lowered(operand: Operand, dtype: str) -> Operand:
 
 def _by_kernel(call: Call, dtype: str) -> Call:
     if becomes_flash(call):
-        return replace(call, name=call.name.replace("efficient", "flash"))
+        return _renamed(call, call.name.replace("efficient", "flash"))
     if call.name == "aten._cudnn_rnn":  # its reserve is counted in bytes
         output, hidden, cell, reserve, *rest = call.outputs
         return replace(call, outputs=(output, hidden, cell, replace(reserve, shape=(reserve.elements // 2,)), *rest))
     if call.name == "aten.cudnn_batch_norm" and dtype == "bfloat16":  # which torch never gives to cuDNN
         return replace(call, name="aten.native_batch_norm")
     if call.name == "aten.cudnn_batch_norm_backward" and dtype == "bfloat16":
-        return _with(replace(call, name="aten.native_batch_norm_backward"), train=True, output_mask=[True] * 3)
+        return _with(_renamed(call, "aten.native_batch_norm_backward"), train=True, output_mask=[True] * 3)
     return call
 
 
@@ -114,6 +115,11 @@ def becomes_flash(call: Call) -> bool:
     query, key, value = given["query"], given["key"], given["value"]
     is_ragged = call.attributes.get("is_causal") and query[-2] != key[-2]
     return "attn_bias" not in given and query[-1] == value[-1] <= MOST_FLASH_HEAD_SIZE and not is_ragged
+
+
+def _renamed(call: Call, name: str) -> Call:
+    inputs = (replace(each, name="grad_out") if each.name.startswith("grad_out") else each for each in call.inputs)
+    return replace(call, name=name, inputs=tuple(inputs))
 
 
 def _with(call: Call, **attributes: Any) -> Call:

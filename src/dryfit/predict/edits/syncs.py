@@ -12,15 +12,14 @@ from dryfit.records.graph import SYNCHRONIZE, TO_DEVICE, TO_HOST, Call, Graph, O
 from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
 
-_LOG_LATER = "keep the value on the GPU, and read it only every 50 steps or so"
 # By `via`: how the script's own line reads a tensor.
 _READS = {
     "item": ".item()",
     "tolist": ".tolist()",
     "__float__": "float()",
     "cpu": ".cpu()",
-    "__format__": "printing a tensor",
-    "__repr__": "printing a tensor",
+    "__format__": "printing",
+    "__repr__": "printing",
 }
 # A wait that comes less often than this, for each step, is already the occasional log that we would advise.
 _LEAST_PER_STEP = 0.5
@@ -64,7 +63,7 @@ def _remedies(phase: GraphPhase) -> dict[int, _Remedy]:
 
 
 def _remedy(call: Call, sites: Sites, has_loader: bool) -> _Remedy | None:
-    site, via, library = (call.attributes.get(name, "") for name in ("site", "via", "library"))
+    site, via, library = (str(call.attributes.get(name, "")) for name in ("site", "via", "library"))
     if library:
         return _framework_remedy(call, library, via, sites)
     if call.name == SYNCHRONIZE and via == "synchronize":
@@ -76,7 +75,7 @@ def _remedy(call: Call, sites: Sites, has_loader: bool) -> _Remedy | None:
         return None
     if call.inputs[0].elements > 1 and via == "cpu":
         return _Remedy('use .to("cpu", non_blocking=True){}, and synchronize before reading the copies', site)
-    return _Remedy(f"in place of {_READS[via]}{{}}, {_LOG_LATER}", site)
+    return _Remedy("keep values on the GPU and read them only every 50 steps or so{}", f"{_READS[via]} at {site}")
 
 
 def _framework_remedy(call: Call, library: str, via: str, sites: Sites) -> _Remedy | None:
