@@ -10,6 +10,20 @@ from pathlib import Path
 _SCRIPT = Path(__file__).resolve().with_name("jobs") / "cpu_loop.py"
 
 HELD_OUT = {
+    "dla": "timm.dla34 --batch 6 --length 128 --optimizer sgd",
+    "rexnet": "timm.rexnet_100 --batch 6 --length 128",
+    "denoiser": "denoiser --batch 8 --length 48 --width 32 --depth 2",
+    "pit": "timm.pit_ti_224 --batch 4 --length 224",
+    "roberta": "encoder.roberta --batch 12 --length 64 --width 384 --depth 3 --classes 16000",
+    "gptj": "decoder.gptj --batch 4 --length 192 --width 256 --depth 3 --classes 6000 --clip",
+    "olmo-inference": "decoder.olmo --batch 4 --length 96 --width 384 --depth 6 --classes 6000 --infer --bf16",
+    "transcriber": "transcriber --batch 16 --length 120 --width 160 --depth 2 --classes 30 --clip",
+    "tabular": "tabular --batch 512 --length 100 --width 320 --depth 4 --classes 7",
+    "ranker": "ranker --batch 2048 --length 10 --width 64 --classes 60000",
+}
+
+FITTED = {
+    # These ten were held out first. They were studied once they had been scored.
     "densenet": "torchvision.densenet121 --batch 4 --length 128 --optimizer sgd",
     "efficientnet": "torchvision.efficientnet_b0 --batch 8 --length 128",
     "unet": "unet --batch 4 --length 96 --width 16 --depth 3 --classes 8",
@@ -20,9 +34,7 @@ HELD_OUT = {
     "tagger": "tagger --batch 32 --length 40 --width 192 --depth 2 --classes 5000 --clip",
     "autoencoder": "autoencoder --batch 256 --length 784 --width 512 --depth 3",
     "recommender": "recommender --batch 1024 --length 8 --width 32 --depth 12 --classes 20000",
-}
-
-FITTED = {
+    # These were fitted from the start.
     "resnet18": "torchvision.resnet18 --batch 8 --length 128 --optimizer sgd",
     "resnet18-small": "torchvision.resnet18 --batch 32 --length 32 --optimizer foreach",
     "resnet18-last": "torchvision.resnet18 --batch 8 --length 128 --optimizer sgd --channels-last",

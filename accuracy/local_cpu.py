@@ -24,8 +24,9 @@ from dryfit.hardware.local import local_machine
 from dryfit.hardware.specs import Machine
 from dryfit.predict.estimate import estimate
 
-# How much a job pays for page faults differs from one process to the next.
-_PROCESSES = 3
+# A virtual machine's neighbours slow it for seconds on end, and never speed it. So each job is run in this many
+# processes, spread over the scoring, and the one with the quickest median step counts.
+_PROCESSES = 5
 
 
 class LocalCase(NamedTuple):
@@ -42,7 +43,7 @@ def local_cases(names: Sequence[str] = tuple(HELD_OUT)) -> list[LocalCase]:
     machine = _machine()
     calibration = calibration_from(list(probe_readings(machine, lambda _: None)), machine).calibration
     runs = list(_real_runs(list(names) * _PROCESSES, threads_of(machine), each_op=False))
-    medians = (statistics.median(run.step_seconds for run in runs if run.name == name) for name in names)
+    medians = (min(run.step_seconds for run in runs if run.name == name) for name in names)
     return [case_of(name, seconds, machine, calibration) for name, seconds in zip(names, medians, strict=True)]
 
 

@@ -171,6 +171,63 @@ def _unet(size: Namespace) -> Task:
     return Task(model, _images(size), _labels(size, size.length, size.length))
 
 
+class _Residual(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        total: Tensor = inputs + super().forward(inputs)  # type: ignore[no-untyped-call]
+        return total
+
+
+def _denoising_level(width: int, depth: int) -> nn.Module:
+    """A U-Net as diffusion models have it, whose skips are added."""
+    before, after = (
+        _Residual(nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, width, 3, padding=1)) for _ in range(2)
+    )
+    if not depth:
+        return nn.Sequential(before, after)
+    down, up = nn.Conv2d(width, 2 * width, 3, 2, 1), nn.Conv2d(2 * width, width, 3, padding=1)
+    below = _Residual(down, _denoising_level(2 * width, depth - 1), nn.Upsample(scale_factor=2), up)
+    return nn.Sequential(before, below, after)
+
+
+def _denoiser(size: Namespace) -> Task:
+    into, out = nn.Conv2d(3, size.width, 3, padding=1), nn.Conv2d(size.width, 3, 3, padding=1)
+    return Task(nn.Sequential(into, _denoising_level(size.width, size.depth), out), _images(size), _images(size))
+
+
+class _Transcriber(nn.Module):
+    BANDS = 80
+
+    def __init__(self, size: Namespace) -> None:
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(self.BANDS, size.width, 5, padding=2), nn.ReLU())
+        self.layers = nn.LSTM(size.width, size.width, size.depth, batch_first=True, dropout=0.1, bidirectional=True)
+        self.head = nn.Linear(2 * size.width, size.classes)
+
+    def forward(self, spectra: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(self.front(spectra).mT)[0])
+        return logits
+
+
+def _transcriber(size: Namespace) -> Task:
+    spectra = torch.randn(size.batch, _Transcriber.BANDS, size.length)
+    return Task(_Transcriber(size), spectra, _labels(size, size.length))
+
+
+def _tabular(size: Namespace) -> Task:
+    width = size.width
+    blocks = (
+        _Residual(nn.BatchNorm1d(width), nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.1)) for _ in range(size.depth)
+    )
+    model = nn.Sequential(nn.Linear(size.length, width), *blocks, nn.Linear(width, size.classes))
+    return Task(model, torch.randn(size.batch, size.length), _labels(size))
+
+
+def _ranker(size: Namespace) -> Task:
+    top = nn.Linear(size.length * size.width, 128), nn.ReLU(), nn.Linear(128, 2)
+    model = nn.Sequential(nn.Embedding(size.classes, size.width), nn.Flatten(), *top)
+    return Task(model, _labels(size, size.length), torch.randint(2, (size.batch,)))
+
+
 class _Assorted(nn.Module):
     """Operators that the other fitted jobs leave out, each forward and backward."""
 
@@ -201,14 +258,18 @@ def _assorted(size: Namespace) -> Task:
 _OWN = {
     "assorted": _assorted,
     "autoencoder": _autoencoder,
+    "denoiser": _denoiser,
     "generator": _generator,
     "gru": lambda size: _language_task(_Recurrent(size, nn.GRU, size.classes), size),
     "lenet": _lenet,
     "lstm": lambda size: _language_task(_Recurrent(size, nn.LSTM, size.classes), size),
     "mlp": _mlp,
+    "ranker": _ranker,
     "recommender": _recommender,
     "signal": _signal,
+    "tabular": _tabular,
     "tagger": _tagger,
+    "transcriber": _transcriber,
     "transformer": _transformer,
     "unet": _unet,
     "words": _words,
