@@ -56,6 +56,7 @@ class Pool:
 
     def __init__(self, settings: AllocatorSettings, small: bool, limit_bytes: float) -> None:
         self.peak_bytes = 0
+        self.met_the_limit = False
         self.blocks: dict[int, Block] = {}
         """What each request was given, which may be more than it asked for."""
         self._limit_bytes = limit_bytes
@@ -125,6 +126,7 @@ class Pool:
 
     def _fresh(self, size: int, optional: bool) -> Block | None:
         if not self._has_room(size):
+            self.met_the_limit = True
             self._give_back_oversize(size)
         if not self._has_room(size):
             self._empty()

@@ -1,21 +1,24 @@
 """The largest batch that a device has room for."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
 from msgspec.structs import replace
 
 from dryfit.hardware.specs import Machine
-from dryfit.predict.edits.batch import batch_size, with_batch
+from dryfit.predict.batching.following import followed
+from dryfit.predict.edits.batch import with_batch
 from dryfit.predict.fusion import as_compiled
 from dryfit.predict.memory import live_peak_bytes, peaks
 from dryfit.predict.widening import as_on_a_cpu
 from dryfit.records.workload import Capture
 
-LARGEST_SAMPLES = 1 << 24
+Resized = Callable[[int], Capture]
+
+_MOST_SAMPLES = 1 << 24
 # Fragmentation makes sizes this close fit or fail by chance, so it is not worth another replay to tell them apart.
-_CLOSE_ENOUGH = 1.03
-_MOST_GUESSES = 3
+_CLOSE_ENOUGH = 0.03
 
 
 def largest_batch(capture: Capture, machine: Machine, usable_bytes: float) -> int | None:
@@ -25,48 +28,77 @@ def largest_batch(capture: Capture, machine: Machine, usable_bytes: float) -> in
     and ``None`` if the batch cannot be followed. Evaluation's batch is taken to grow in proportion.
     """
     capture = capture if machine.gpu else as_on_a_cpu(capture)
-    written = batch_size(capture.phases[0]) if len(capture.phases) == 1 else None
-    if written is None or with_batch(capture.phases[0], written) is None:
+    found = followed(capture.phases[0].graph) if len(capture.phases) == 1 else None
+    if found is None or not found.through_evaluation:
         return None
+    written = found.samples
 
     @cache
     def resized(samples: int) -> Capture:
+        if samples == written:
+            return as_compiled(capture, machine)
         return as_compiled(replace(capture, phases=(with_batch(capture.phases[0], samples),)), machine)
 
-    return _search(
-        lambda samples: live_peak_bytes(resized(samples).phases[0]),
-        lambda samples: peaks(resized(samples), machine, None, usable_bytes).needed_bytes,
-        usable_bytes,
-        written,
-    )
+    def excess_of(make: Resized) -> Callable[[int], float]:
+        return lambda samples: peaks(make(samples), machine, None, usable_bytes).needed_bytes - usable_bytes
+
+    as_written = peaks(resized(written), machine, None, usable_bytes)
+    room_bytes = usable_bytes - (as_written.needed_bytes - as_written.reserved_bytes)
+    fits = written if as_written.needed_bytes <= usable_bytes else 0
+    rough = resized if resized(written) is capture else _extrapolated(resized, written)
+    most, sample_bytes = _bound(lambda samples: live_peak_bytes(rough(samples).phases[0]) - room_bytes, written)
+    likely = _search(excess_of(rough), fits, most, sample_bytes)
+    if not likely or excess_of(resized)(likely) <= 0:
+        return likely
+    return _search(excess_of(resized), fits, likely - 1, sample_bytes)
 
 
-def _search(live: Callable[[int], int], needed: Callable[[int], int], usable_bytes: float, start: int) -> int:
-    """Live tensors are cheap to count, so they guide the first replays. Bisection does the rest."""
-    fits, fails = 0, _most_within(live, usable_bytes, start) + 1
-    overhead_bytes, guesses = 0, 0
-    while fails > max(fits + 1, fits * _CLOSE_ENOUGH):
-        if fits or guesses >= _MOST_GUESSES:
-            samples = (fits + fails) // 2
+def _extrapolated(resized: Resized, written: int) -> Resized:
+    """Compiling again for each size is slow. Two sizes show how each of the compiler's buffers grows."""
+    capture, doubled = resized(written), resized(2 * written).phases[0].graph.buffers
+    (phase,) = capture.phases
+    if [each.allocated_at for each in doubled] != [each.allocated_at for each in phase.graph.buffers]:
+        return resized
+    growth = [large.size_bytes - small.size_bytes for small, large in zip(phase.graph.buffers, doubled, strict=True)]
+
+    @cache
+    def rough(samples: int) -> Capture:
+        buffers = tuple(
+            replace(each, size_bytes=max(each.size_bytes + added * (samples - written) // written, 0))
+            if added
+            else each
+            for each, added in zip(phase.graph.buffers, growth, strict=True)
+        )
+        return replace(capture, phases=(replace(phase, graph=replace(phase.graph, buffers=buffers)),))
+
+    return rough
+
+
+def _bound(excess_bytes: Callable[[int], float], start: int) -> tuple[int, float]:
+    """The most samples whose tensors alone have room, and the bytes that one more adds there.
+
+    The peak is convex in the batch, so a secant extended beyond its two points never stops short of the answer.
+    """
+    last, samples = 2 * start, start
+    while True:
+        slope = (excess_bytes(last) - excess_bytes(samples)) / (last - samples)
+        if slope > 0:
+            guess = math.floor(samples - excess_bytes(samples) / slope)
         else:
-            samples = min(max(_most_within(live, usable_bytes - overhead_bytes, fails - 1), 1), fails - 1)
-        overhead_bytes, guesses = needed(samples) - live(samples), guesses + 1
-        if live(samples) + overhead_bytes <= usable_bytes:
-            fits = samples
+            guess = 0 if excess_bytes(samples) > 0 else 8 * max(last, samples)
+        guess = min(guess, _MOST_SAMPLES)
+        if guess < 1 or guess == samples or (slope > 0 and excess_bytes(guess) <= 0):
+            return max(guess, 0), max(slope, 1)
+        last, samples = samples, guess
+
+
+def _search(excess_bytes: Callable[[int], float], fits: int, most: int, sample_bytes: float) -> int:
+    """Step down from the bound by what each replay lacks, and by more each time. Then bisect."""
+    fails, step = most + 1, max(1, math.floor(most * _CLOSE_ENOUGH))
+    while fails - fits > max(1, fails * _CLOSE_ENOUGH):
+        samples = max(fails - step, (fits + fails) // 2)
+        if (lack_bytes := excess_bytes(samples)) <= 0:
+            fits, step = samples, fails
         else:
-            fails = samples
+            fails, step = samples, max(2 * step, math.ceil(lack_bytes / sample_bytes))
     return fits
-
-
-def _most_within(live: Callable[[int], int], limit_bytes: float, start: int) -> int:
-    """The peak is convex in the batch, so secants taken from above close in on the answer without passing it."""
-    high = start
-    while live(high) <= limit_bytes:
-        if high >= LARGEST_SAMPLES:
-            return LARGEST_SAMPLES
-        high = min(8 * high, LARGEST_SAMPLES)
-    higher = 2 * high
-    while high > 0 and live(high) > limit_bytes:
-        slope = (live(higher) - live(high)) / (higher - high)
-        high, higher = min(int(high - (live(high) - limit_bytes) / slope), high - 1) if slope > 0 else 0, high
-    return max(high, 0)

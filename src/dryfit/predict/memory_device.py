@@ -1,7 +1,6 @@
 """The peaks on a GPU: a graph's requests, replayed through the caching allocator."""
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,9 +35,9 @@ class _Setup(NamedTuple):
 
 
 class _Replayed(NamedTuple):
-    given: Requests
-    """With the size of the block that each request got."""
+    allocated_bytes: int
     reserved_bytes: int
+    parts: PeakParts
 
 
 def device_peaks(phase: GraphPhase, gpu: Gpu, usable_bytes: float) -> DevicePeaks:
@@ -49,11 +48,6 @@ def device_peaks(phase: GraphPhase, gpu: Gpu, usable_bytes: float) -> DevicePeak
     # Past its allowance, a process needs a GPU on which that share is enough.
     over = math.ceil(reserved / phase.allocator.per_process_memory_fraction) if reserved > allowed_bytes else 0
     return DevicePeaks(allocated, reserved, max(reserved + context_bytes, over), parts)
-
-
-def least_bytes(phase: GraphPhase, gpu: Gpu) -> int:
-    """What the job would need of an allocator that wasted nothing. It takes no replay."""
-    return _job(phase, gpu).least_bytes + (memory_constants().runtime(gpu).context_mib << 20)
 
 
 def _job(phase: GraphPhase, gpu: Gpu) -> "_Job":
@@ -82,37 +76,44 @@ class _Job:
         demand = demand_of(graph)
         requests = demand.on_a_gpu(setup.tensor_core_dtypes, setup.blas_workspaces)
         self._graph, self._settings = graph, setup.settings
-        self._requests = requests._replace(size=rounded(requests.size, setup.settings.roundup_power2_divisions))
+        self._requests = _rounded(requests, setup.settings)
         self._emptied_at = demand.emptied_at(setup.cudnn_benchmark)
-        self._peaks: dict[float, tuple[int, int, PeakParts]] = {}
-        self.least_bytes = self._requests.where(requests.buffer != OPTIONAL).peak_bytes()
+        self._small_pool_bytes = _small_pool_bytes(graph, setup.settings)
+        self._least_bytes = self._requests.where(requests.buffer != OPTIONAL).peak_bytes()
+        self._by_limit: dict[float, _Replayed] = {}
 
-    def within(self, limit_bytes: float) -> tuple[int, int, PeakParts]:
-        """Allocated, reserved, and what the first is made of. A limit that cannot or need not be met is ignored."""
-        if self.least_bytes > limit_bytes or self._limited_to(math.inf)[1] <= limit_bytes:
-            return self._limited_to(math.inf)
-        return self._limited_to(limit_bytes)
+    def within(self, limit_bytes: float) -> _Replayed:
+        """A limit that the tensors alone would pass is ignored."""
+        if self._least_bytes > limit_bytes:
+            limit_bytes = math.inf
+        unlimited = self._by_limit.get(math.inf)
+        if unlimited and unlimited.reserved_bytes <= limit_bytes:
+            return unlimited
+        return self._by_limit.get(limit_bytes) or self._replay(limit_bytes)
 
-    def _limited_to(self, limit_bytes: float) -> tuple[int, int, PeakParts]:
-        if limit_bytes not in self._peaks:
-            small = self._small_pool
-            large = self._replay(small=False, limit_bytes=limit_bytes - small.reserved_bytes)
-            live_bytes = Requests.joined(small.given, large.given).live_bytes()
-            position = int(live_bytes.argmax())
-            allocated = int(live_bytes[position])
-            parts = parts_at(self._graph, self._requests, position, allocated)
-            self._peaks[limit_bytes] = allocated, small.reserved_bytes + large.reserved_bytes, parts
-        return self._peaks[limit_bytes]
+    def _replay(self, limit_bytes: float) -> _Replayed:
+        requests = self._requests
+        large = np.flatnonzero(requests.size > SMALL_BYTES)
+        optional = set(np.flatnonzero(requests.buffer[large] == OPTIONAL).tolist())
+        pool = new_pool(self._settings, small=False, limit_bytes=limit_bytes - self._small_pool_bytes)
+        pool.replay(requests.where(requests.size > SMALL_BYTES).events(self._emptied_at), optional)
+        # torch counts the whole block as allocated, though it may be larger than was asked for.
+        given = np.where(requests.size > SMALL_BYTES, 0, requests.size)
+        given[large[list(pool.blocks)]] = [end - start for start, end in pool.blocks.values()]
+        live_bytes = requests._replace(size=given).live_bytes()
+        allocated = int(live_bytes.max())
+        parts = parts_at(self._graph, requests, int(live_bytes.argmax()), allocated)
+        replayed = _Replayed(allocated, max(self._small_pool_bytes + pool.peak_bytes, allocated), parts)
+        self._by_limit[limit_bytes if pool.met_the_limit else math.inf] = replayed
+        return replayed
 
-    @cached_property
-    def _small_pool(self) -> _Replayed:
-        return self._replay(small=True, limit_bytes=math.inf)
 
-    def _replay(self, *, small: bool, limit_bytes: float) -> _Replayed:
-        requests = self._requests.where((self._requests.size <= SMALL_BYTES) == small)
-        optional = set(np.flatnonzero(requests.buffer == OPTIONAL).tolist())
-        pool = new_pool(self._settings, small=small, limit_bytes=limit_bytes)
-        pool.replay(requests.events(self._emptied_at), optional)
-        given = np.zeros_like(requests.size)
-        given[list(pool.blocks)] = [end - start for start, end in pool.blocks.values()]
-        return _Replayed(requests._replace(size=given), pool.peak_bytes)
+@by_identity(128)
+def _small_pool_bytes(graph: Graph, settings: AllocatorSettings) -> int:
+    """It has the most requests and the fewest bytes, so it is replayed once, with only the graph's own buffers."""
+    requests = _rounded(demand_of(graph).device_buffers, settings)
+    return new_pool(settings, small=True).replay(requests.where(requests.size <= SMALL_BYTES).events()).peak_bytes
+
+
+def _rounded(requests: Requests, settings: AllocatorSettings) -> Requests:
+    return requests._replace(size=rounded(requests.size, settings.roundup_power2_divisions))

@@ -18,6 +18,7 @@ Mask = NDArray[np.bool_]
 
 # What a request gives in place of a buffer's number.
 SCRATCH, OPTIONAL = -1, -2
+_NEVER = np.zeros(0, np.int64)
 _USE_BLAS = ("mm", "mv", "dot", "_addmm_activation", "_cudnn_rnn", "gemm_4bit", "int8_linear_matmul")
 
 
@@ -44,7 +45,7 @@ class Requests(NamedTuple):
     def peak_bytes(self) -> int:
         return int(self.live_bytes().max())
 
-    def events(self, emptied_at: Integers) -> list[tuple[int, int]]:
+    def events(self, emptied_at: Integers = _NEVER) -> list[tuple[int, int]]:
         """As the allocator's replay takes them. Between two ops, frees come first and allocations last."""
         numbers = np.arange(len(self.size))
         order = np.argsort(np.concatenate([self.freed_at, emptied_at, self.allocated_at]), kind="stable")

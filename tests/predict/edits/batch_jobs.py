@@ -96,6 +96,17 @@ def resident():
     return model, lambda: model(data[:BATCH]).mean()
 
 
+class Chunked(nn.Linear):
+    def forward(self, batch):
+        rows = (batch * 2).flatten(0, 1)
+        return torch.cat([F.linear(chunk, self.weight).sin() for chunk in rows.split(3000)]).cos()
+
+
+def chunked():
+    model = Chunked(1024, 4096)
+    return model, lambda: model(torch.empty(BATCH, 256, 1024).to(DEVICE)).mean()
+
+
 class OneByOne(nn.Linear):
     def forward(self, batch):
         return torch.stack([F.linear(sample, self.weight) for sample in batch * 2])

@@ -105,6 +105,13 @@ def test_a_dataset_on_the_device_keeps_its_size_and_evaluation_its_batch():
     assert rows == {("forward", 16), ("evaluation", 128)}
 
 
+def test_chunks_of_a_fixed_size_are_never_counted_too_small():
+    written, edited = seen("chunked", 64), seen("chunked", 16, 4)
+    real, predicted = figures(edited.capture), figures(edited.capture, micro_batches(written.phase, 4).phase)
+    assert real.peak_allocated_bytes <= predicted.peak_allocated_bytes < figures(written.capture).peak_allocated_bytes
+    assert predicted.step_seconds == pytest.approx(real.step_seconds, rel=0.25)
+
+
 def test_what_cannot_be_split_is_not():
     assert micro_batches(seen("gpt", 64).phase, 3) is None
     assert micro_batches(seen("gpt", 64).phase, 1) is None

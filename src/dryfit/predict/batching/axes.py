@@ -100,9 +100,16 @@ def _with_parameter_outputs(call: Call) -> list[Labels]:
 
 
 def _attention(call: Call) -> list[Labels]:
-    """Some models fold the batch into the heads. Vectors are the state of the random generator."""
-    operands = call.inputs + call.outputs
-    return [[0, 1, None, None][: len(each.shape)] if len(each.shape) > 1 else _fixed(each) for each in operands]
+    """The batch may be folded into the heads, or packed into one sequence whose parts attend only to themselves."""
+    packed = call.inputs[0].shape[0] == 1 and "keys_per_query" in call.attributes
+    axes = [0, 1, 2 if packed else None, None]
+    # Vectors are the state of the random generator.
+    return [axes[: len(each.shape)] if len(each.shape) > 1 else _fixed(each) for each in call.inputs + call.outputs]
+
+
+def _pad(call: Call) -> list[Labels]:
+    """A padded vector is a list of offsets into the batch, too small to matter."""
+    return _unrelated(call) if len(call.outputs[0].shape) == 1 else _alike(call)
 
 
 def _product(call: Call) -> list[Labels]:
@@ -189,6 +196,8 @@ _RULES: dict[str, Rule] = {
         "mm addmm _addmm_activation bmm baddbmm _int_mm _scaled_mm _grouped_mm": _product,
         "convolution_backward _prelu_kernel_backward": _with_parameter_outputs,
         "embedding_dense_backward bincount histc": lambda call: _alike(call, data_outputs=0),
+        "constant_pad_nd": _pad,
+        "new_zeros new_ones new_full": _unrelated,
         "gather index_select": _by_index(""),
         "scatter scatter_add scatter_reduce index_add index_copy index_fill": _by_index("src", "source"),
         "index _unsafe_index": _index,

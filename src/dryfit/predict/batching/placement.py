@@ -15,6 +15,8 @@ class Batch(NamedTuple):
     samples: int
     in_step: bool
     """Otherwise it is evaluated."""
+    in_chunks: bool = False
+    """The model works through it a piece at a time. Either the pieces' size or their number follows the batch."""
 
 
 class Mark(NamedTuple):
@@ -64,12 +66,24 @@ def runs_in(operand: Operand, marks: Marks) -> Runs:
     return runs
 
 
+def _chunk_in(operand: Operand, marks: Marks) -> Runs:
+    """Some of the rows of a batch that lies along the first axis."""
+    if len(operand.shape) < 2 or operand.shape[0] < 2 or operand.strides[0] < max(*operand.strides, 1):
+        return {}
+    for mark in marks:
+        if mark.growing_bytes and span_bytes(operand) < mark.extent_bytes:
+            return {0: Run(mark.batch._replace(in_chunks=True), operand.shape[0])}
+    return {}
+
+
 def place(call: Call, marks: Sequence[Marks]) -> Placement:
     """``marks`` are those of each operand's buffer."""
     operands = call.inputs + call.outputs
     known = list(map(runs_in, operands, marks))
     if call.kind == "view" or not any(marks):
         return Placement(known, [], lost=False)
+    for index, operand in enumerate(call.inputs):
+        known[index] = known[index] or _chunk_in(operand, marks[index])
     runs = [dict(each) for each in known]
     passed_on = _spread(call, runs)
     if short_name(call) in COUNTING and any(known):
@@ -97,11 +111,17 @@ def _spread(call: Call, runs: list[Runs]) -> bool:
     for members in tied.values():
         if run := next((runs[index][axis] for index, axis in members if axis in runs[index]), None):
             for index, axis in members:
-                if operands[index].shape[axis] % run.length == 0:
-                    runs[index].setdefault(axis, run)
+                if fitted := _fitted(run, operands[index].shape[axis], joins=call.name == "aten.cat"):
+                    runs[index].setdefault(axis, fitted)
             results = [axis in runs[index] for index, axis in members if index >= len(call.inputs)]
             sound &= any(results) or not results
     return sound
+
+
+def _fitted(run: Run, size: int, joins: bool) -> Run | None:
+    if run.batch.in_chunks and joins:
+        return Run(run.batch._replace(in_chunks=size <= run.length), size)
+    return None if size % run.length else run
 
 
 def _count(call: Call, runs: list[Runs]) -> None:
@@ -112,5 +132,5 @@ def _count(call: Call, runs: list[Runs]) -> None:
 
 
 def _is_part(operand: Operand, marks: Marks, runs: Runs) -> bool:
-    """A model that works on some samples at a time would run other ops for another batch."""
+    """A model that picks out single samples would run other ops for another batch."""
     return not runs and "float" in operand.dtype and any(mark.growing_bytes for mark in marks)

@@ -23,7 +23,9 @@ class Resizing(NamedTuple):
 
     def added_bytes(self, marks: Marks) -> int:
         growing_bytes = max((mark.growing_bytes for mark in marks), default=0)
-        return math.ceil(growing_bytes * (math.prod(self.growth(mark.batch) for mark in marks) - 1))
+        added = math.ceil(growing_bytes * (math.prod(self.growth(mark.batch) for mark in marks) - 1))
+        # A chunk may well keep its size, which is the safer thing to assume of a smaller batch.
+        return max(added, 0) if any(mark.batch.in_chunks for mark in marks) else added
 
 
 def resized_graph(graph: Graph, found: Followed, resizing: Resizing) -> Graph:
