@@ -88,6 +88,20 @@ def test_weights_and_state_take_the_bytes_that_the_real_library_gives_them(dry, 
     assert decoding.moved_bytes < 0.55 * 512 * 1024
 
 
+def test_eight_bit_layers_and_32_bit_optimizers_train_weights_too(dry):
+    seen = dry("""
+        import bitsandbytes as bnb
+
+        model = bnb.nn.Linear8bitLt(64, 32, threshold=6.0).cuda()
+        optimizer = bnb.optim.Lion(model.parameters())
+        for step in range(10):
+            model(torch.zeros(8, 64, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    assert [call.outputs[0].shape for call in seen.calls("bitsandbytes.int8_linear_matmul")] == [(8, 32), (32, 64)]
+    assert seen.bytes_of("optimizer") == 4 * 65 * 32
+
+
 @pytest.mark.parametrize("reload", ["", FROM_PACKED], ids=["plain", "packed"])
 def test_qlora_under_the_trainer_from_a_plain_or_a_packed_checkpoint(dry, reload):
     pytest.importorskip("peft")

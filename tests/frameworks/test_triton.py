@@ -1,7 +1,10 @@
 """These run against the real Triton where torch brings it, and against the stand-in on a CPU build."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from dryfit.capture.pytorch.libraries.triton.language import trips
 from dryfit.errors import ScriptError
 from dryfit.predict.kernels.kernel import Family
 from dryfit.predict.kernels.rules import modelled_kernels
@@ -9,6 +12,7 @@ from dryfit.predict.kernels.rules import modelled_kernels
 KERNELS = """
     import triton
     import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
     DOUBLE: tl.constexpr = tl.constexpr(2)
 
@@ -44,7 +48,7 @@ KERNELS = """
 
     @triton.jit
     def causal(q, k, out, N, BLOCK: tl.constexpr):
-        queries = tl.load(tl.make_block_ptr(q, (N, 32), (32, 1), (0, 0), (BLOCK, 32), (1, 0)))
+        queries = q.load([0, 0])
         keys = tl.make_block_ptr(base=k, shape=(N, 32), strides=(32, 1), offsets=(0, 0), block_shape=(BLOCK, 32))
         for start in tl.range(0, (tl.program_id(0) + 1) * BLOCK, BLOCK):
             scores = tl.dot(queries, tl.trans(tl.load(keys)))
@@ -72,7 +76,7 @@ KERNELS = """
         scale[(triton.cdiv(1024, 256),)](new(1024), None, new(7), new(1), out, 2, BLOCK=triton.next_power_of_2(200))
         grid = lambda chosen: (256 // chosen["TILE"], 128 // chosen["TILE"])
         multiply[grid](new(256, 512), new(512, 128), new(256, 128), 256, 128, 512)
-        causal[(8,)](new(512, 32), new(512, 32), new(512), 512, BLOCK=64, num_warps=8)
+        causal[(8,)](TensorDescriptor.from_tensor(new(512, 32), [64, 32]), new(512, 32), new(512), 512, 64)
         square(new(16, 16), new(1))
     import torch._inductor.compile_fx  # which looks deep inside Triton
     assert out[0].item() != 0, "what a kernel overwrites is no longer known"
@@ -92,6 +96,13 @@ def test_launches_are_read_from_their_source(dry):
     assert kernels["multiply"].product[:3] == (256, 128, 512)
     assert kernels["causal"].flops == sum(range(1, 9)) * 2 * 64 * 64 * 32
     assert ["ragged" in guess for guess in seen.capture.guesses if "depend on data" in guess] == [True]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(-20, 20), st.integers(-20, 20), st.integers(-5, 5).filter(bool))
+def test_a_loop_is_read_once_at_its_middle(start, stop, step):
+    count, counter = trips([start, stop, step])
+    assert (count, count * counter.typical) == (len(range(start, stop, step)), sum(range(start, stop, step)))
 
 
 def test_a_kernel_needs_a_gpu(dry):

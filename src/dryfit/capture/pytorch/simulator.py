@@ -215,8 +215,11 @@ class Simulator(TorchDispatchMode):
         if guessed:
             self._guesses.add_value(f"{traits_of(operator).name} depends on values, which were made up")
         with backstage():
-            real_kwargs = {name: CPU if name == "device" else value for name, value in kwargs.items()}
-            real = operator(*with_tensors(args, lambda tensor: real_or_guessed(tensor)[0]), **real_kwargs)
+            real_args, real_values = with_tensors([args, [*kwargs.values()]], lambda each: real_or_guessed(each)[0])
+            real_kwargs = {
+                name: CPU if name == "device" else value for name, value in zip(kwargs, real_values, strict=True)
+            }
+            real = operator(*real_args, **real_kwargs)
             in_place = operator._schema.is_mutable and isinstance(real, torch.Tensor)
             result = args[0] if in_place else with_tensors([real], _dense_to_meta)[0]
             call = describe(operator, args, kwargs, result, syncs=traits_of(operator).depends_on_values)

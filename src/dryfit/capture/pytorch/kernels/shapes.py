@@ -14,8 +14,8 @@ Tensor = torch.Tensor
 
 
 def meta_result(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not operator._schema.returns and "_foreach_" in operator._schema.name:
-        return None  # there is no shape to find, and checking each tensor in Python is slow
+    if not operator._schema.returns and any(word in operator._schema.name for word in ("_foreach_", "_fused_")):
+        return None  # there is no shape to find, and the meta kernel is either slow Python or missing
     outer, thread.truthful = thread.truthful, True
     try:
         return _CORRECTED.get(operator, operator)(*args, **kwargs)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dryfit.capture.pytorch.blocks import block_of
+
 _SCHEMAS = {
     "custom_kernel": "(str kernel, Tensor[] read, Tensor(a!)[] updated, Tensor(b!)[] overwritten, float depth) -> ()",
     "managed_memory": "(Tensor(a!) self) -> ()",
@@ -25,6 +27,8 @@ def launch(
     depth: float = 0.0,
 ) -> None:
     """Record a kernel that passes over its tensors once. Its products take `depth` multiply-adds an element written."""
+    if not any(map(block_of, (*read, *updated, *overwritten))):
+        raise ValueError(f"The GPU kernel {kernel} was given no tensor on the GPU")
     torch.ops.dryfit.custom_kernel(kernel, list(read), list(updated), list(overwritten), depth)
 
 

@@ -1,7 +1,7 @@
 """Every module of Triton, where it is not installed. Kernels never run, so most names need only exist."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -52,6 +52,18 @@ class Config:
     def __init__(self, kwargs: dict[str, Any], num_warps: int = 4, num_stages: int = 3, **options: Any) -> None:
         self.kwargs, self.num_warps, self.num_stages = kwargs, num_warps, num_stages
         self.pre_hook = options.get("pre_hook")
+
+
+@dataclass
+class TensorDescriptor:
+    base: torch.Tensor
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor, block_shape: Sequence[int]) -> "TensorDescriptor":
+        return cls(tensor, tensor.shape, tensor.stride(), block_shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,4 +123,15 @@ class Driver:
 
 
 driver = SimpleNamespace(active=Driver())
-__all__ = ["Config", "JITFunction", "autotune", "cdiv", "constexpr", "driver", "heuristics", "jit", "next_power_of_2"]
+__all__ = [
+    "Config",
+    "JITFunction",
+    "TensorDescriptor",
+    "autotune",
+    "cdiv",
+    "constexpr",
+    "driver",
+    "heuristics",
+    "jit",
+    "next_power_of_2",
+]
