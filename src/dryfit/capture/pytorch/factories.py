@@ -43,7 +43,8 @@ def install(scopes: Scopes, on_first_weight: Callable[[], None]) -> None:
         shape = args[0] if args and isinstance(args[0], (tuple, list)) else args
         if not all(type(size) is int for size in shape) or math.prod(shape) < _LARGE_ELEMENTS:
             return False
-        floats = (options.get("dtype") or torch.float32).is_floating_point
+        dtype = options.get("dtype") or float  # torch takes Python's types too
+        floats = dtype is float or getattr(dtype, "is_floating_point", False)
         return bool(floats and (scopes.in_model or _building_a_module()))
 
     for name in _FROM_NOTHING:
