@@ -1,6 +1,7 @@
 """Whole plans of real scripts: the dry runs, the predictions and the verdict together."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -78,6 +79,17 @@ for step in range(5000):
     optimizer.zero_grad()
 """
 
+FINE_TUNE = """
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+config = LlamaConfig(
+    hidden_size=2048, intermediate_size=5632, num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=4
+)
+examples = [{"input_ids": row, "labels": row} for row in torch.randint(32_000, (64, 1024))]
+arguments = TrainingArguments("out", per_device_train_batch_size=8, max_steps=5000, bf16=True, report_to=[])
+Trainer(model=LlamaForCausalLM(config), args=arguments, train_dataset=examples).train()
+"""
+
 BRANCHING = """
 dtype, batch = {choice}
 model = nn.Linear(4096, 4096).to("cuda", dtype)
@@ -111,7 +123,8 @@ def test_mnist_stays_on_this_cpu_and_leaves_nothing_behind(tmp_path):
 def test_resnet_18_without_workers_goes_to_one_gpu_with_workers(tmp_path):
     result = dryfit.plan(resnet(tmp_path, "DataLoader(Photos(), 32, num_workers=0)"))
     assert result.verdict.tier == "single-gpu"
-    assert [change.kind for change in result.pick.changes] == ["loader-workers"]
+    assert "loader-workers" in [change.kind for change in result.pick.changes]
+    assert not result.pick.changes_numerics
     assert result.plan.option(result.pick.as_written).bottleneck == "input"
     assert result.pick.speedup > 2
 
@@ -132,7 +145,26 @@ def test_a_13b_full_fine_tune_fits_no_single_gpu(tmp_path):
     assert plan.verdict is None
     assert "fits no single GPU" in plan.headline
     # fp32 weights, gradients and Adam's two moments.
-    assert min(option.peak_allocated_bytes for option in plan.options) > 16 * plan.job.parameters > 16 * 13e9
+    assert (
+        min(option.peak_allocated_bytes for option in plan.options if not option.changes)
+        > 16 * plan.job.parameters
+        > 16 * 13e9
+    )
+
+
+def test_a_fine_tune_that_does_not_fit_an_l4_fits_once_the_plan_s_edits_are_made(tmp_path):
+    pytest.importorskip("accelerate")
+    result = dryfit.plan(write_script(tmp_path, FINE_TUNE), on="l4")
+    assert (result.options[0].fits, result.pick.fits, result.pick.changes_numerics) == (False, True, False)
+
+    settings = {"per_device_train_batch_size": "8"}
+    for change in result.pick.changes:
+        settings |= re.findall(r"(gradient_checkpointing|per_device_train_batch_size)=(\w+)", change.edit)
+    settings["gradient_accumulation_steps"] = 8 // int(settings["per_device_train_batch_size"])
+    source = FINE_TUNE.replace("per_device_train_batch_size=8", ", ".join(f"{k}={v}" for k, v in settings.items()))
+    edited = dryfit.plan(write_script(tmp_path, source), on="l4").options[0]
+    assert edited.peak_allocated_bytes == pytest.approx(result.pick.peak_allocated_bytes, rel=0.05)
+    assert edited.step_seconds == pytest.approx(result.pick.step_seconds, rel=0.05)
 
 
 def test_a_branch_on_bf16_is_saved_for_both_sides_and_planned_again_without_torch(tmp_path):

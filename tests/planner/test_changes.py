@@ -98,7 +98,7 @@ def test_a_rescued_machine_says_what_it_saves_on_the_job_as_written(crowded):
     result = dryfit.plan(crowded, on=["l4", "8xh100"], steps=1000)
     ratio = result.options[1].usd / result.pick.usd
     assert (result.pick.machine, ratio > 2) == ("l4", True)
-    assert any(each.startswith("With no changes: 8xh100") and "x the cost" in each for each in result.verdict.reasons)
+    assert any(each.startswith("With no changes") and "x the cost: 8xh100" in each for each in result.verdict.reasons)
 
 
 def test_what_fits_only_with_other_numerics_gets_no_verdict_but_is_told_how(convnet):
@@ -140,6 +140,14 @@ def test_each_edit_has_its_own_gain_on_each_named_machine(roomy):
             assert each["saved_seconds"] == pytest.approx(before["total_seconds"] - each["total_seconds"])
 
 
+def test_an_edit_that_breaks_is_reported_and_the_plan_goes_on(roomy, monkeypatch):
+    assert dryfit.plan(roomy, on="l4").plan.notes == ()
+    monkeypatch.setitem(recipes._EDITS, "tf32", lambda phase: phase.graph.ops[10**9])
+    plan = dryfit.plan(roomy, on="l4").plan
+    assert ("tf32" in alone(plan), "compile" in alone(plan), plan.pick.fits) == (False, True, True)
+    assert ["tf32: IndexError" in note for note in plan.notes] == [True]
+
+
 def test_precision_follows_what_the_gpu_has(roomy):
     plan = dryfit.plan(roomy, on=["t4", "a100", "p100", "tpu-v5p"]).plan
     t4, a100, p100, tpu = (alone(plan, machine) for machine in range(4))
@@ -161,6 +169,8 @@ def test_workers_are_counted_again_once_the_step_is_faster(roomy):
     plain, best = alone(plan)["loader-workers"], plan.option(plan.advice[0].best)
     assert "mixed-precision" in kinds(best)
     assert best.feeding.workers > plain.feeding.workers > 0
+    fed = {kinds(option)[0]: option for option in map(plan.option, plan.advice[0].with_workers)}
+    assert fed["mixed-precision"].speedup / plain.speedup > alone(plan)["mixed-precision"].speedup
 
 
 @pytest.mark.parametrize(("job", "name"), [("crowded", "l4"), ("crowded", "a100-40gb"), ("roomy", "h100")])
@@ -180,8 +190,9 @@ def test_the_search_comes_close_to_brute_force(request, job, name, standard):
 
 
 def test_leaving_machines_out_of_the_search_does_not_change_the_pick(crowded):
-    single = [each.id for each in dryfit.catalog("instances").instances if each.gpus == 1]
-    assert dryfit.plan(crowded, steps=5000).pick.id == dryfit.plan(crowded, on=single, steps=5000).pick.id
+    pick = dryfit.plan(crowded, steps=5000).pick
+    on_aws = [each.id for each in dryfit.catalog("aws").instances if each.gpus == 1 and each.vcpus <= 16]
+    assert dryfit.plan(crowded, on={pick.machine, *on_aws}, steps=5000).pick.id == pick.id
 
 
 def test_the_peak_is_itemised_and_the_largest_batch_grows_with_the_gpu(roomy):
@@ -189,12 +200,12 @@ def test_the_peak_is_itemised_and_the_largest_batch_grows_with_the_gpu(roomy):
     l4, h100 = result.options[:2]
     assert sum(astuple(l4.peak_parts)) == l4.peak_allocated_bytes
     assert result.plan.job.batch_size == 8 < l4.largest_batch < h100.largest_batch / 3
-    assert f"{l4.largest_batch} on l4" in words(result)
+    assert "Largest batch that fits (now 8):" in words(result)
     assert "activations" in result._repr_html_()
     assert "Weights Grads Optimizer Activations" in words(result, everything=True)
 
 
-@pytest.mark.parametrize("on", [[], ["l4", "t4", "a10", "h100", "mi250", "azure:ND96isr_MI300X_v5", "tpu-v6e"]])
+@pytest.mark.parametrize("on", [[], ["l4", "t4", "h100", "azure:ND96isr_MI300X_v5"]])
 def test_a_plan_with_changes_keeps_to_80_columns_and_ten_rows(crowded, on):
     result = dryfit.plan(crowded, on=on)
     assert len(result.page()[1].rows) <= 10

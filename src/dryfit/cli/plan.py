@@ -111,5 +111,5 @@ def _parser() -> ScriptParser:
     output = parser.add_argument_group("output")
     terminal.add_json_option(output)
     output.add_argument("--save", metavar="FILE", help="keep the Workload, to plan again in an instant")
-    output.add_argument("--all", action="store_true", help="show every option, guess and blocked call")
+    output.add_argument("--all", action="store_true", help="show every option, edit, guess and blocked call")
     return parser

@@ -8,24 +8,26 @@ from dryfit.planner.candidate import Candidate, Variant
 from dryfit.planner.recipes import Recipe
 from dryfit.planner.search import best_variant
 from dryfit.planner.shrinking import splits
-from dryfit.planner.standards import OFFERED
+from dryfit.planner.standards import OFFERED, WORKERS_SPEEDUP
 from dryfit.records.plan import Advice, Option
 
 
 class Help(NamedTuple):
     as_written: Option
     alone: Sequence[Option]
+    with_workers: Sequence[Option]
     same_numerics: Variant | None
     best: Variant | None
 
     @property
     def options(self) -> list[Option]:
-        return [*(each.option for each in (self.same_numerics, self.best) if each), *self.alone]
+        return [*(each.option for each in (self.same_numerics, self.best) if each), *self.alone, *self.with_workers]
 
     def record(self) -> Advice:
         return Advice(
             as_written=self.as_written.id,
             alone=tuple(each.id for each in self.alone),
+            with_workers=tuple(each.id for each in self.with_workers),
             same_numerics=self.same_numerics.option.id if self.same_numerics else None,
             best=self.best.option.id if self.best else None,
         )
@@ -36,9 +38,12 @@ def help_on(candidate: Candidate, same_numerics: Variant | None) -> Help:
     best = min(found, key=lambda each: OFFERED.score(each.option), default=None)
     # Micro-batches are of the size that a set of edits needs, or else the largest.
     parts = [*(each.recipe.parts for each in found if each.recipe.parts > 1), *splits(candidate), 2][0]
-    edits = (candidate.edited(Recipe().plus(step)) for step in menu.all_edits(candidate.machine, parts))
-    alone = [each for each in (candidate.with_workers(Recipe()), *edits) if each]
-    return Help(candidate.as_written, alone, _if_changed(same_numerics), _if_changed(best))
+    singles = [Recipe().plus(step) for step in menu.all_edits(candidate.machine, parts)]
+    workers = candidate.with_workers(Recipe())
+    alone = [each for each in (workers, *map(candidate.edited, singles)) if each]
+    is_starved = workers and (workers.speedup or 1) >= WORKERS_SPEEDUP
+    fed = [workers, *(candidate.with_workers(each) or candidate.edited(each) for each in singles)] if is_starved else []
+    return Help(candidate.as_written, alone, list(filter(None, fed)), _if_changed(same_numerics), _if_changed(best))
 
 
 def _if_changed(variant: Variant | None) -> Variant | None:

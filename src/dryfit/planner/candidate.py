@@ -1,5 +1,6 @@
 """One machine, and the option that any recipe gives on it."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from dryfit.planner.recipes import Edited, Editor, Recipe
 from dryfit.planner.request import Request
 from dryfit.planner.standards import Standard
 from dryfit.predict import capacity
+from dryfit.predict.edits.batch import batch_size
 from dryfit.predict.estimate import estimate
 from dryfit.records.plan import Option
 from dryfit.records.workload import Workload
@@ -36,7 +38,9 @@ class Candidate:
     def edited(self, recipe: Recipe) -> Option | None:
         """With the script's own workers. ``None`` if the recipe does not apply."""
         edited = self._apply(recipe)
-        return edited and self._option(recipe, edited, None)
+        with self._editor.attempting(" with ".join(step.kind for step in recipe.steps)):
+            return edited and self._option(recipe, edited, None)
+        return None
 
     def with_workers(self, recipe: Recipe) -> Option | None:
         """With as many workers as the edited step needs. ``None`` if more would not help."""
@@ -51,16 +55,23 @@ class Candidate:
     def variant(self, recipe: Recipe, standard: Standard) -> Variant | None:
         """With more workers if they earn their place. ``None`` if the recipe does not apply or is not allowed."""
         edited = self._apply(recipe)
-        if not (edited and standard.allows(edited.changes)):
+        if not (edited and standard.allows(edited.changes) and (option := self.edited(recipe))):
             return None
-        option = self._option(recipe, edited, None)
         fed = self.with_workers(recipe) if option.fits else None
         return Variant(recipe, min(option, fed or option, key=standard.score))
 
     def largest_batch(self, option: Option) -> int | None:
         recipe = next((recipe for (recipe, _), each in self._options.items() if each.id == option.id), None)
         edited = None if recipe is None else self._apply(recipe)
-        return edited and capacity.largest_batch(edited.capture, self.machine, fit.usable_bytes(self.machine))
+        with self._editor.attempting("the largest batch"):
+            return edited and capacity.largest_batch(edited.capture, self.machine, fit.usable_bytes(self.machine))
+        return None
+
+    @cached_property
+    def batch_size(self) -> int | None:
+        with self._editor.attempting("other batch sizes"):
+            return batch_size(self.capture.phases[0]) if self.capture else None
+        return None
 
     def _apply(self, recipe: Recipe) -> Edited | None:
         return self._editor.apply(recipe, self.capture) if self.capture else None

@@ -28,12 +28,17 @@ class Findings(NamedTuple):
     advice: tuple[Advice, ...]
     offer: Option | None
     """What the verdict would be if the numerics might change, where that differs."""
+    batch_size: int | None
+    """As written, on the pick's machine or else the first with advice."""
+    failures: tuple[str, ...]
 
 
 class Exploration:
     def __init__(self, workload: Workload, request: Request, unit: Unit, limits: Limits) -> None:
         self._unit, self._limits, self._named = unit, limits, request.named
-        self._options = {each: {each.as_written.id: each.as_written} for each in _candidates(workload, request)}
+        self._editor = Editor()
+        candidates = _candidates(workload, request, self._editor)
+        self._options = {each: {each.as_written.id: each.as_written} for each in candidates}
 
     def findings(self) -> Findings:
         same_numerics = self._edit_contenders(self._add_workers())
@@ -49,7 +54,11 @@ class Exploration:
             self._complete(candidate, help_, decision.pick)
         if offer and not decision.pick:
             decision = no_verdict.unless_numerics_change(decision, offer, self._unit)
-        return Findings(self._all(), contending, decision, tuple(each.record() for each in helps.values()), offer)
+        picked = (each for each in helps if decision.pick and decision.pick.id in self._options[each])
+        batch_size = next((each.batch_size for each in (*picked, *helps)), None)
+        advice = tuple(each.record() for each in helps.values())
+        failures = tuple(self._editor.failures.values())
+        return Findings(self._all(), contending, decision, advice, offer, batch_size, failures)
 
     def _add_workers(self) -> dict[Candidate, Option]:
         """Returns each machine's best option so far that the verdict may pick."""
@@ -78,7 +87,7 @@ class Exploration:
 
     def _share(self, help_: Help, contending: Sequence[Candidate]) -> None:
         """In half precision another GPU may be the better buy. The graph is made already, so it costs little to see."""
-        if not help_.best:
+        if not (help_.best and help_.best.option.changes_numerics):
             return
         recipe, most_gpus = help_.best.recipe, help_.as_written.hardware.gpus
         for candidate in contending:
@@ -112,8 +121,7 @@ class Exploration:
         return [option for options in self._options.values() for option in options.values()]
 
 
-def _candidates(workload: Workload, request: Request) -> Iterator[Candidate]:
-    editor = Editor()
+def _candidates(workload: Workload, request: Request, editor: Editor) -> Iterator[Candidate]:
     seen: Counter[str] = Counter()
     for machine in request.machines:
         seen[machine.id] += 1

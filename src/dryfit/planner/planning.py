@@ -7,7 +7,6 @@ from dryfit.planner import coverage, fit, length
 from dryfit.planner.exploration import Exploration
 from dryfit.planner.request import Request
 from dryfit.planner.shortlist import by_merit, shortlist
-from dryfit.predict.edits.batch import batch_size
 from dryfit.predict.estimate import estimate, input_cost, unmodelled_ops
 from dryfit.records.plan import Job, Limits, Option, Plan, Unit, Verdict
 from dryfit.records.workload import Workload
@@ -34,11 +33,11 @@ def make_plan(workload: Workload, request: Request, notes: Sequence[str] = ()) -
         why_no_verdict=() if pick else decision.reasons,
         shortlist=shortlist(contending, decision, named=request.named, offer=found.offer),
         named_machines=request.named,
-        job=_job(workload, request, unit, pick),
+        job=_job(workload, request, unit, pick, found.batch_size),
         limits=limits,
         blocked=_merged(capture.blocked for capture in captures),
         unmodelled_ops=_merged(map(unmodelled_ops, captures)),
-        notes=(*_notes(every, workload, request, unit), *notes),
+        notes=(*_notes(every, workload, request, unit), *found.failures, *notes),
         advice=found.advice,
         offer=found.offer.id if found.offer else None,
     )
@@ -51,7 +50,7 @@ def _in_order(options: Sequence[Option], *, named: bool) -> list[Option]:
     return sorted((each for each in options if each.fits is not None), key=by_merit)
 
 
-def _job(workload: Workload, request: Request, unit: Unit, pick: Option | None) -> Job:
+def _job(workload: Workload, request: Request, unit: Unit, pick: Option | None, batch_size: int | None) -> Job:
     """As the pick would run it, since a script may choose its batch size by the GPU."""
     on_pick = (coverage.capture_for(workload, each) for each in request.machines if pick and each.id == pick.machine)
     capture = next(on_pick, None) or workload.captures[0]
@@ -66,7 +65,7 @@ def _job(workload: Workload, request: Request, unit: Unit, pick: Option | None) 
         steps_per_epoch=length.steps_per_epoch(phase.length),
         length_source=next(iter(request.length_flags), phase.length.source),
         trials=request.trials,
-        batch_size=batch_size(phase),
+        batch_size=batch_size,
         longest_batch=phase.longest_batch,
         input=input_cost(capture),
         measured_on=workload.origin.cpu_name,

@@ -1,6 +1,7 @@
 """Sets of edits, and what they make of a capture. A new graph is dear, so each is made once for all machines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -81,6 +82,16 @@ class Edited(NamedTuple):
 class Editor:
     def __init__(self) -> None:
         self._made: dict[tuple[int, Recipe], Edited | None] = {}
+        self.failures: dict[str, str] = {}
+        """A note for each kind of error met."""
+
+    @contextmanager
+    def attempting(self, what: str) -> Iterator[None]:
+        """A graph that an edit cannot handle must not cost the user the plan of the job as written."""
+        try:
+            yield
+        except Exception as error:
+            self.failures.setdefault(repr(error), f"A bug in dryfit kept it from predicting {what}: {error!r}.")
 
     def apply(self, recipe: Recipe, capture: Capture) -> Edited | None:
         """``None`` if any step does not apply."""
@@ -89,7 +100,9 @@ class Editor:
         key = id(capture), recipe
         if key not in self._made:
             before = self.apply(Recipe(recipe.steps[:-1]), capture)
-            self._made[key] = before and _with_step(before, recipe.steps[-1])
+            self._made[key] = None
+            with self.attempting(recipe.steps[-1].kind):
+                self._made[key] = before and _with_step(before, recipe.steps[-1])
         return self._made[key]
 
 

@@ -6,10 +6,10 @@ from dryfit.planner import fit, menu, recipes
 from dryfit.planner.candidate import Candidate, Variant
 from dryfit.planner.recipes import Recipe, Step
 from dryfit.planner.standards import Standard
-from dryfit.predict.edits.batch import batch_size
 from dryfit.records.estimate import PeakParts
 from dryfit.records.plan import Option
 
+_MOST_PARTS = 4096
 # Four bytes of each six, where every weight has a copy in half precision.
 _LEAST_SHARE_OF_WEIGHTS = 4 / 6
 
@@ -55,9 +55,9 @@ def is_hopeless(candidate: Candidate) -> bool:
 
 def splits(candidate: Candidate) -> list[int]:
     """Numbers of equal micro-batches, each at least twice the last."""
-    size = (candidate.capture and batch_size(candidate.capture.phases[0])) or 1
+    size = candidate.batch_size or 1
     found = [1]
-    for parts in range(2, size + 1):
+    for parts in range(2, min(size, _MOST_PARTS) + 1):
         if size % parts == 0 and (parts >= 2 * found[-1] or parts == size):
             found.append(parts)
     return found[1:]

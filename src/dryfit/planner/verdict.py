@@ -97,7 +97,7 @@ def _against_no_changes(
     if unchanged:
         is_dearer = 0 < (1 + ranking.NEAR_SHARE) * usd(pick) < usd(unchanged) < math.inf
         ratio = f", {format_ratio(usd(unchanged) / usd(pick))} the cost" if is_dearer else ""
-        yield f"With no changes: {_described(unchanged, unit, limits)}{ratio}."
+        yield f"With no changes{ratio}: {_described(unchanged, unit, limits)}."
 
 
 def _best_in_time(options: Sequence[Option], unit: Unit) -> tuple[Option, list[str]]:

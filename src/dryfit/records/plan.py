@@ -99,6 +99,8 @@ class Advice(Struct, frozen=True, kw_only=True):
     as_written: str
     alone: tuple[str, ...]
     """One for each edit that applies, whether it pays or not."""
+    with_workers: tuple[str, ...]
+    """Where too few workers would hide what edits gain: the workers alone, then each other edit with enough."""
     same_numerics: str | None
     """The best set of edits that the verdict may assume, if any is worth it."""
     best: str | None

@@ -1,6 +1,6 @@
 """What would help: each edit with its gain, and what they come to together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from dryfit.planner import phrases
 from dryfit.records.plan import Advice, Change, Option, Plan
@@ -11,6 +11,7 @@ from dryfit.units import format_bytes, format_ratio, format_seconds
 _MOST_SPELT_OUT = 2
 _MOST_SUMMED_UP = 3
 _NOTABLE_SHARE = 0.03
+_WORKERS = "loader-workers"
 
 
 def changes_section(plan: Plan, *, everything: bool) -> Iterator[Paragraph]:
@@ -23,9 +24,11 @@ def changes_section(plan: Plan, *, everything: bool) -> Iterator[Paragraph]:
     if plan.offer and plan.verdict and plan.offer not in (each.best for each in plan.advice):
         elsewhere.append(plan.option(plan.offer))
     for advice in spelt_out:
+        only_to_fit = advice in rescues and not everything
+        purpose = "that make it fit" if only_to_fit else "worth making on"
         machine = short_name(plan.option(advice.as_written).machine)
-        bullets = list(_bullets(plan, advice, brief=advice is not useful[0] and not everything, everything=everything))
-        yield Paragraph(f"Changes worth making on {machine} (predicted, each alone):", bullets)
+        title = f"Changes {purpose} {machine} (predicted, {'workers first' if advice.with_workers else 'each alone'}):"
+        yield Paragraph(title, list(_bullets(plan, advice, only_to_fit=only_to_fit, everything=everything)))
     if elsewhere:
         lines = [_summed_up(plan, each) for each in elsewhere]
         yield Paragraph("On other machines:", first(lines, None if everything else _MOST_SUMMED_UP))
@@ -36,37 +39,60 @@ def _is_picked(plan: Plan, advice: Advice) -> bool:
     return leader is not None and advice.as_written == (leader.as_written or leader.id)
 
 
-def _bullets(plan: Plan, advice: Advice, *, brief: bool, everything: bool) -> Iterator[str]:
+def _bullets(plan: Plan, advice: Advice, *, only_to_fit: bool, everything: bool) -> Iterator[str]:
     sets = [plan.option(id_) for id_ in dict.fromkeys((advice.same_numerics, advice.best)) if id_]
-    sets = sets[:1] if brief else sets
-    alone = {option.changes[0].kind: option for option in map(plan.option, advice.alone)}
-    changes = list(dict.fromkeys(change for option in sets for change in option.changes))
-    for change in changes:
-        yield _change(plan, change, alone.pop(change.kind, None))
-    for option in sets:
-        is_told = option is plan.pick or (len(option.changes) == 1 and option.id in plan.shortlist)
-        if not is_told:
-            which = "Together" if list(option.changes) == changes else f"With {phrases.listed(option.changes)}"
-            yield f"{which}: {_outcome(plan, option)}."
+    sets = sets[:1] if only_to_fit else sets
+    as_written = plan.option(advice.as_written)
+    fed = plan.option(advice.with_workers[0]) if advice.with_workers else as_written
+    singles = {each.changes[0].kind: each for each in map(plan.option, advice.with_workers or advice.alone)}
+
+    def told(change: Change) -> str:
+        base = as_written if change.kind == _WORKERS else fed
+        return _change(change, singles.get(change.kind), base)
+
+    changes = _first_of_each_kind(change for option in sets for change in option.changes)
+    yield from map(told, changes)
+    yield from (_set(plan, each, changes) for each in sets if not _needs_no_sum(plan, each))
     if everything:
-        yield from (f"Not needed. {_change(plan, each.changes[0], each)}" for each in alone.values())
+        others = singles.keys() - {change.kind for change in changes}
+        yield from (f"Also possible. {told(each.changes[0])}" for kind, each in singles.items() if kind in others)
 
 
-def _change(plan: Plan, change: Change, alone: Option | None) -> str:
-    gains = list(_gains(alone, plan.option(alone.as_written))) if alone and alone.as_written else []
-    starved = alone and alone.as_written and change.kind == "loader-workers" and plan.option(alone.as_written).starved
-    why = f" As written, {starved}." if starved else ""
-    return f"{', '.join(gains) or 'Little gain alone'} ({_numerics(change.changes_numerics)}): {change.edit}.{why}"
+def _first_of_each_kind(changes: Iterable[Change]) -> list[Change]:
+    found: dict[str, Change] = {}
+    for change in changes:
+        found.setdefault(change.kind, change)
+    return sorted(found.values(), key=lambda change: change.kind != _WORKERS)
 
 
-def _gains(option: Option, as_written: Option) -> Iterator[str]:
-    speedup, saved_bytes = option.speedup or 1, option.saved_bytes or 0
+def _needs_no_sum(plan: Plan, option: Option) -> bool:
+    """The headline or the table has its figures already."""
+    return option is plan.pick or (len(option.changes) == 1 and option.id in plan.shortlist)
+
+
+def _set(plan: Plan, option: Option, told: Sequence[Change]) -> str:
+    is_all = set(option.changes) == set(told) and len(told) > 1
+    which = "Together" if is_all else f"With {phrases.listed(option.changes)}"
+    # A faster step needs more workers, and a smaller one fewer micro-batches.
+    differences = "".join(f" For this, {change.edit}." for change in option.changes if change not in told)
+    return f"{which}: {_outcome(plan, option)}.{differences}"
+
+
+def _change(change: Change, single: Option | None, base: Option) -> str:
+    gains = ", ".join(_gains(single, base)) if single else ""
+    why = f" As written, {base.starved}." if change.kind == _WORKERS and base.starved else ""
+    return f"{gains or 'Little gain by itself'} ({_numerics(change.changes_numerics)}): {change.edit}.{why}"
+
+
+def _gains(option: Option, base: Option) -> Iterator[str]:
+    speedup = (option.speedup or 1) / (base.speedup or 1)
+    saved_bytes = (option.saved_bytes or 0) - (base.saved_bytes or 0)
     if abs(speedup - 1) >= _NOTABLE_SHARE:
         yield _pace(speedup)
-    if abs(saved_bytes) >= _NOTABLE_SHARE * (as_written.needed_bytes or 0):
+    if abs(saved_bytes) >= _NOTABLE_SHARE * (base.needed_bytes or 0):
         yield f"{format_bytes(abs(saved_bytes))} {'less' if saved_bytes > 0 else 'more'}"
     if option.changes[0].kind == "compile":
-        compiling = format_seconds((option.start_seconds or 0) - (as_written.start_seconds or 0))
+        compiling = format_seconds(max((option.start_seconds or 0) - (base.start_seconds or 0), 0))
         yield f"{'with' if option.total_seconds else 'after'} {compiling} to compile"
 
 

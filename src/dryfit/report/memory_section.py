@@ -55,4 +55,7 @@ def _place(plan: Plan, option: Option) -> str:
 
 
 def _batch(size: int | None) -> str:
-    return "-" if size is None else f"{size:,}" if size else "none"
+    """Rounded down to two digits, so that the figure shown still fits."""
+    if not size:
+        return "-" if size is None else "none"
+    return f"{size - size % 10 ** max(len(str(size)) - 2, 0):,}"
