@@ -35,7 +35,8 @@ def packed_strides(shape: Sequence[int], fastest_first: Iterable[int]) -> tuple[
 class Rewriter:
     """Every position counts the ops of the old graph. Numbers of calls, scopes and buffers never change.
 
-    Where several ops replace one, a buffer that was born or died there does so at the op that needs it.
+    Where several ops replace one, its inputs outlast them all. Any other buffer that was born or died there does so
+    at the op that needs it.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -133,10 +134,10 @@ class Rewriter:
                     if index >= oldest_new:
                         starts.setdefault(index, at)
                         stops[index] = max(at + 1, moved[self._kept_until[index]])
-                    elif index >= 0:
-                        if buffers[index].allocated_at == position < buffers[index].freed_at:
+                    elif index >= 0 and buffers[index].allocated_at <= position < buffers[index].freed_at:
+                        if buffers[index].allocated_at == position:
                             starts.setdefault(index, at)
-                        if buffers[index].allocated_at <= position == buffers[index].freed_at - 1:
+                        if buffers[index].freed_at == position + 1 and index not in self.graph.ops[position].inputs:
                             stops[index] = at + 1
         return tuple([
             Buffer(

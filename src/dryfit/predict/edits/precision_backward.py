@@ -30,6 +30,7 @@ class Backward:
 
     def run(self, positions: range) -> None:
         graph, needs = self._graph, self._needs(positions)
+        self._casts.stay_wide.update(buffer for buffer, need in needs.items() if need is _Need.FLOAT32)
         for position in positions:
             op, node = graph.ops[position], self._node(graph.ops[position])
             call, inputs = graph.calls[op.call], list(op.inputs)

@@ -18,6 +18,8 @@ class Casts:
         self.graph, self.dtype, self.rewriter = graph, dtype, Rewriter(graph)
         self.originals = Originals(self.rewriter)
         self.half: set[int] = set()
+        self.stay_wide = {index for index, buffer in enumerate(graph.buffers) if buffer.kind == "gradient"}
+        """Gradients of float32 tensors. One that is computed in half precision is cast back at once."""
         self.castable = [castable(call) for call in graph.calls]
         self._queued: list[Op] = []
         self._cast_calls: dict[tuple[Operand, bool], tuple[int, int]] = {}
@@ -64,11 +66,11 @@ class Casts:
         return self.rewriter.finish()
 
     def _narrow(self, op: Op, call: int, outputs: list[int], index: int) -> list[Op]:
-        """Halve a new result. A weight's gradient is still float32, so it takes a cast, which is returned."""
+        """Halve a new result, or return the cast that it needs."""
         result, buffers = outputs[index], self.rewriter.buffers
         if result < 0 or result in self.half or op.outputs[index] in op.inputs:
             return []
-        if buffers[result].kind != "gradient":
+        if result not in self.stay_wide:
             self.halve(result)
             return []
         outputs[index] = self.rewriter.new_buffer(buffers[result].size_bytes // 2)
