@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dryfit.predict.edits.edit import Edit, at
-from dryfit.records.graph import Scope, Sites
+from dryfit.records.graph import Graph, Scope, Sites
 from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
 
@@ -11,7 +11,7 @@ from dryfit.records.workload import GraphPhase
 def compiled(phase: GraphPhase) -> Edit | None:
     graph = phase.graph
     in_model = list(filter(_in_model, graph.scopes))
-    if not in_model or any(scope.compiled for scope in in_model):
+    if not in_model or any(scope.compiled for scope in in_model) or _differentiates_twice(graph):
         return None
     scopes = tuple(replace(scope, compiled=True) if _in_model(scope) else scope for scope in graph.scopes)
     # Fused kernels round less often and in another order, and dropout draws other numbers.
@@ -21,6 +21,12 @@ def compiled(phase: GraphPhase) -> Edit | None:
 
 def _in_model(scope: Scope) -> bool:
     return bool(scope.module) and scope.role in ("forward", "evaluation", "backward", "recompute")
+
+
+def _differentiates_twice(graph: Graph) -> bool:
+    """AOTAutograd refuses a double backward, which shows as a gradient op that itself makes an autograd node."""
+    gradients = {index for index, call in enumerate(graph.calls) if "_backward" in call.name}
+    return any(op.node > 0 and op.call in gradients for op in graph.ops)
 
 
 def _words(sites: Sites) -> str:

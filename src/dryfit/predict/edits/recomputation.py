@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from dryfit.predict.blocks import blocks_of, family
 from dryfit.predict.edits.edit import Edit, at
 from dryfit.predict.edits.recomputation_runs import BlockRun, block_runs
-from dryfit.predict.rewriting import Rewriter
-from dryfit.records.graph import Buffer, Call, Graph, Op, Sites
+from dryfit.predict.rewriting import Rewriter, Tensor
+from dryfit.records.graph import Buffer, BufferKind, Call, Graph, Op, Sites
 from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
 
@@ -52,6 +52,11 @@ def _words(sites: Sites, paths: Sequence[str]) -> str:
     return f"recompute {blocks}: call model.gradient_checkpointing_enable() before training{at(sites.model)}"
 
 
+def _with_twins(op: Op, scope: int, twins: dict[int, int]) -> Op:
+    inputs, outputs = (*map(twins.get, op.inputs, op.inputs),), (*map(twins.get, op.outputs, op.outputs),)
+    return Op(op.call, scope, inputs, outputs, op.node)
+
+
 class _Checkpointer:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._rewriter = graph, Rewriter(graph)
@@ -77,7 +82,9 @@ class _Checkpointer:
             return False
         first_need = next(index for index, op in enumerate(backward) if not touched.isdisjoint(op.inputs))
         repeated = forward[: self._early_stop(forward, saved, backward[first_need])]
-        self._repeat(run, repeated, run.backward[first_need], made, saved)
+        twins = self._twins(run, run.forward.start + len(repeated), run.backward[first_need], made, saved)
+        saves = {(op.node, each) for op in backward for each in op.inputs if each in touched}
+        self._repeat(repeated, run.backward[first_need:], twins, len(saves))
         self._release(run, forward, made)
         self._held |= {each: max(self._held.get(each, 0), run.backward.stop) for each in inputs}
         for ops in (run.forward, run.backward):
@@ -107,32 +114,35 @@ class _Checkpointer:
         last_saver = next((n for n, op in enumerate(forward) if op.node == -first_need.node != 0), 0)
         return max(max(writers, default=-1) + 1, last_saver)
 
-    def _repeat(self, run: BlockRun, ops: Sequence[Op], position: int, made: set[int], saved: set[int]) -> None:
-        """Run the ops again before ``position``, and let the rest of the backward pass read their results."""
-        rewriter, stop = self._rewriter, run.forward.start + len(ops)
+    def _twins(self, run: BlockRun, stop: int, position: int, made: set[int], saved: set[int]) -> dict[int, int]:
+        """A new buffer for each that the ops before ``stop`` make when they run again at ``position``."""
         twins = {}
         for each in sorted(made):
             buffer = self._graph.buffers[each]
-            if each in saved or buffer.freed_at > run.backward.start:
-                kept_until = buffer.freed_at if position < buffer.freed_at <= run.backward.stop else position + 1
-            else:
-                kept_until = position + 1 if buffer.freed_at >= stop else 0
             if buffer.allocated_at < stop or each in saved:
-                twins[each] = rewriter.new_buffer(
-                    buffer.size_bytes, "activation" if each in saved else "temporary", kept_until
-                )
+                if position < buffer.freed_at <= run.backward.stop:
+                    kept_until = buffer.freed_at
+                else:
+                    kept_until = position + 1 if buffer.freed_at >= stop else 0
+                kind: BufferKind = "activation" if each in saved else "temporary"
+                twins[each] = self._rewriter.new_buffer(buffer.size_bytes, kind, kept_until)
                 if buffer.on_host:
-                    rewriter.buffers[-1] = replace(rewriter.buffers[-1], on_host=True)
+                    self._rewriter.buffers[-1] = replace(self._rewriter.buffers[-1], on_host=True)
+        return twins
 
-        def with_twins(op: Op, scope: int) -> Op:
-            inputs, outputs = (*map(twins.get, op.inputs, op.inputs),), (*map(twins.get, op.outputs, op.outputs),)
-            return Op(op.call, scope, inputs, outputs, op.node)
-
-        for at_op in range(position, run.backward.stop):
-            if not saved.isdisjoint((op := self._graph.ops[at_op]).inputs):
-                rewriter.replace_op(at_op, [with_twins(op, op.scope)])
-        again = [with_twins(op, self._again(op.scope)) for op in ops]
-        rewriter.replace_op(position, [*again, *rewriter.ops_at(position)])
+    def _repeat(self, ops: Sequence[Op], rest: range, twins: dict[int, int], saves: int) -> None:
+        """Run the ops again, and let the rest of the block's backward ops read their results."""
+        rewriter = self._rewriter
+        for position in rest:
+            if not twins.keys().isdisjoint((op := self._graph.ops[position]).inputs):
+                rewriter.replace_op(position, [_with_twins(op, op.scope, twins)])
+        (first,) = rewriter.ops_at(rest.start)
+        # The checkpoint's hooks detach each saved tensor once or twice, which costs the host alone.
+        tensor = Tensor(first.inputs[0], self._graph.calls[first.call].inputs[0])
+        scope = self._again(first.scope)
+        detach = rewriter.new_op("aten.detach", scope, [tensor.passed_as("self")], [tensor.passed_as("")], "view")
+        again = [_with_twins(op, self._again(op.scope), twins) for op in ops]
+        rewriter.replace_op(rest.start, [*again, *[detach] * (3 * saves // 2), first])
         self.repeated_calls.update([op.call for op in ops])
 
     def _release(self, run: BlockRun, forward: Sequence[Op], made: set[int]) -> None:

@@ -115,11 +115,12 @@ def _before_copy(read: Read) -> Read:
 
 def _replacements(match: _Match, softmax: Node, users: _Users, target: Target) -> dict[Node, Node | None]:
     """The steps between the products are left for dead."""
-    gradient = next((user for user in users[softmax.outputs[0]] if user.backward), None)
-    if not _is_a_pattern(match, trains=gradient is not None):
+    later = [user for node in (match.scores, *match.between) for user in users[node.outputs[0]] if user.backward]
+    if not _is_a_pattern(match, trains=bool(later)):
         return {}
+    gradient = next((user for user in later if user.call.name == "aten._softmax_backward_data"), None)
     products = _backward_products(match, gradient, users) if gradient else []
-    if gradient and len(products) != 4:
+    if later and len(products) != 4:
         return {}
     forward = _forward(match, softmax.call.inputs[0].shape, target)
     replaced: dict[Node, Node | None] = {match.scores: None, match.mixing: forward, **dict.fromkeys(products)}
