@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from dryfit.predict import onednn
 from dryfit.predict.allocator import EMPTY_THE_CACHE, FREE
 from dryfit.predict.memo import by_identity
-from dryfit.predict.memory_scratch import cudnn_workspace_bytes, dense_copies, is_convolution, scratch_bytes
-from dryfit.records.graph import Graph, Op
+from dryfit.predict.memory_scratch import Rule, cudnn_workspace_bytes, dense_copies, is_convolution, scratch_bytes
+from dryfit.records.graph import Call, Graph, Op
 from dryfit.records.workload import EMPTY_CACHE
 
 Integers = NDArray[np.int64]
@@ -75,17 +75,17 @@ class Demand:
         self.convolution_dtypes = {call.inputs[0].dtype for call in graph.calls if is_convolution(call) and call.inputs}
 
     def on_a_cpu(self) -> Requests:
-        per_call = [[*dense_copies(call), onednn.scratch_bytes(call)] for call in self.graph.calls]
-        scratch = self._per_op(per_call, SCRATCH, np.True_)
+        scratch = self._per_op(lambda call: [*dense_copies(call), onednn.scratch_bytes(call)], SCRATCH, np.True_)
         return Requests.joined(self.device_buffers, self.host_buffers, scratch)
 
     def on_a_gpu(self, tensor_core_dtypes: Sequence[str], blas_workspaces: Sequence[int]) -> Requests:
-        calls = self.graph.calls
-        relaid = [is_convolution(call) and call.inputs[0].dtype in tensor_core_dtypes for call in calls]
-        workspaces = [[cudnn_workspace_bytes(call)] if it else [] for call, it in zip(calls, relaid, strict=True)]
+        def workspaces(call: Call) -> list[int]:
+            relaid = is_convolution(call) and call.inputs[0].dtype in tensor_core_dtypes
+            return [cudnn_workspace_bytes(call)] if relaid else []
+
         return Requests.joined(
             self.device_buffers,
-            self._per_op(list(map(scratch_bytes, calls)), SCRATCH, self._on_device),
+            self._per_op(scratch_bytes, SCRATCH, self._on_device),
             self._per_op(workspaces, OPTIONAL, self._on_device),
             self._blas_workspaces(blas_workspaces),
         )
@@ -107,14 +107,22 @@ class Demand:
         rows = [(size, first, len(self.graph.ops), SCRATCH) for first in firsts for size in sizes if size]
         return Requests(*np.array(rows, np.int64).reshape(-1, 4).T)
 
-    def _per_op(self, per_call: list[list[int]], label: int, counted: Mask | np.bool_) -> Requests:
+    def _per_op(self, rule: Rule, label: int, counted: Mask | np.bool_) -> Requests:
+        per_call = [_sizes(rule, call) for call in self.graph.calls]
         table = np.zeros((len(per_call), max(map(len, per_call), default=0)), np.int64)
         for row, sizes in zip(table, per_call, strict=True):
             row[: len(sizes)] = sizes
-        positions = np.flatnonzero(table.any(axis=1)[self._call] & counted)
+        positions = np.flatnonzero(np.array(list(map(any, per_call)), np.bool_)[self._call] & counted)
         rows, columns = np.nonzero(table[self._call[positions]])
         at = positions[rows]
         return Requests(table[self._call[at], columns], at, at + 1, np.full_like(at, label))
+
+
+def _sizes(rule: Rule, call: Call) -> list[int]:
+    try:
+        return rule(call)
+    except (LookupError, ValueError, ZeroDivisionError):  # a form of the call that the rule does not know
+        return []
 
 
 @by_identity(128)

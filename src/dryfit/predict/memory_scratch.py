@@ -22,10 +22,7 @@ _GATES_BY_RNN_MODE = (1, 1, 4, 3)
 def scratch_bytes(call: Call) -> list[int]:
     """Each allocation, without which the call fails."""
     rule = _RULES.get(call.name.removeprefix("aten.").removesuffix("_"))
-    try:
-        return [*dense_copies(call), *(rule(call) if rule else ())]
-    except (LookupError, ValueError):  # a form of the call that its rule does not know
-        return []
+    return [*dense_copies(call), *(rule(call) if rule else ())]
 
 
 def cudnn_workspace_bytes(call: Call) -> int:

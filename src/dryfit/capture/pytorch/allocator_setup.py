@@ -47,7 +47,7 @@ class AllocatorSetup:
 
     def _set_variable(self, putenv: Callable[..., None], name: str | bytes, value: str | bytes) -> None:
         """``os.environ`` still has the old value here."""
-        if os.fsdecode(name) in VARIABLES and (self._settings or any(not a.on_host for a in self._trace.allocations)):
+        if os.fsdecode(name) in VARIABLES and (self._settings or self._has_used_the_gpu()):
             self._started()
             self._guesses.add(f"{os.fsdecode(name)} is set after the GPU was first used, too late for torch to see it")
         putenv(name, value)
@@ -61,6 +61,10 @@ class AllocatorSetup:
         self._settings = replace(self._started(), per_process_memory_fraction=float(fraction))
 
     def _empty_cache(self) -> None:
-        # Giving memory back waits for the device.
-        call = self._trace.call_id(Call(EMPTY_CACHE, kind="view", syncs=True))
-        self._trace.ops.append(Op(call, self._scopes.current(on_host=False), (), ()))
+        if self._has_used_the_gpu():
+            # Giving memory back waits for the device.
+            call = self._trace.call_id(Call(EMPTY_CACHE, kind="view", syncs=True))
+            self._trace.ops.append(Op(call, self._scopes.current(on_host=False), (), ()))
+
+    def _has_used_the_gpu(self) -> bool:
+        return not all(allocation.on_host for allocation in self._trace.allocations)

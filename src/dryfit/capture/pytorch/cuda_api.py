@@ -15,11 +15,11 @@ from dryfit.instrument.trace import Trace
 from dryfit.script.patching import wrap
 
 _DOES_NOTHING = (
-    "_lazy_init", "_lazy_call", "init", "set_device", "set_stream", "empty_cache", "ipc_collect", "manual_seed",
+    "_lazy_init", "_lazy_call", "init", "set_device", "set_stream", "ipc_collect", "manual_seed",
     "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all", "set_sync_debug_mode",
     "reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached",
-    "reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_device_index", "set_device_idx",
-    "_set_allocator_settings", "_record_memory_history", "_dump_snapshot",
+    "reset_accumulated_memory_stats", "set_device_index", "set_device_idx",
+    "_record_memory_history", "_dump_snapshot",
 )  # fmt: skip
 _READS_ZERO = (
     "current_device", "current_device_index", "current_device_idx", "initial_seed", "utilization", "temperature",
