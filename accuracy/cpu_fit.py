@@ -43,6 +43,7 @@ Values = dict[str, float]
 """By ``section.name``."""
 
 _LOOPS = ("peak_shares.", "vector_seconds.", "scalar_seconds.", "setup_seconds.")
+_ASSUMED = "vector_seconds.depthwise"
 _OF_OPERATORS = ("memory.core_gb_per_second", "memory.cache_gb_per_second")
 _PER_OP = (
     *(f"dispatch.{name}" for name in Dispatch.__struct_fields__ if name not in ("compiled_seconds", "pass_seconds")),
@@ -135,7 +136,11 @@ def _mapped_pages(table: LoopTable) -> Floats:
 
 def _fit_operators(values: Values, jobs: Sequence[Operators]) -> Values:
     """Each call counts by its share of its step."""
-    names = [*(name for name in values if name.startswith(_LOOPS) and name not in _PER_OP), *_OF_OPERATORS, _LISTENING]
+    names = [
+        *(name for name in values if name.startswith(_LOOPS) and name not in (*_PER_OP, _ASSUMED)),
+        *_OF_OPERATORS,
+        _LISTENING,
+    ]
     weights = np.concatenate([job.shares for job in jobs])
     return _solve(values, names, lambda trial: np.concatenate([job.errors(trial) for job in jobs]), weights)
 
