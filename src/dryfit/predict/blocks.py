@@ -1,7 +1,7 @@
 """Find a model's repeated blocks from the paths of its modules."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from dryfit.predict.memo import by_identity
 from dryfit.records.graph import Graph
 
 _NUMBER_AT_END = re.compile(r"\d+(?=\.|$)")
+# A family with less of the blocks' modules than this is a stem or a head, such as bn1 and bn2.
+_LEAST_SHARE = 0.1
 
 
 class Blocks(NamedTuple):
@@ -31,6 +33,11 @@ def blocks_of(graph: Graph) -> Blocks:
     """The outermost numbered modules that hold others, looking through stages that only hold a run of blocks."""
     tree = _Tree(graph)
     block_of = {path: block for block in tree.blocks(tree.children[""]) for path in tree.within(block)}
+    families = {block: family(block) for block in set(block_of.values())}
+    modules = Counter(families[block] for block in block_of.values())
+    block_of = {
+        path: each for path, each in block_of.items() if modules[families[each]] >= _LEAST_SHARE * len(block_of)
+    }
     return Blocks(tuple(block_of.get(scope.module, "") for scope in graph.scopes))
 
 

@@ -13,14 +13,14 @@ _SHARED = ("key", "value")
 
 
 def with_traced_masks(graph: Graph) -> Graph:
-    checks = {n for n, call in enumerate(graph.calls) if call.name == TO_HOST and _is_from_transformers(call)}
+    checks = {n for n, call in enumerate(graph.calls) if _is_mask_check(call)}
     if not checks:
         return graph
     masker, unmasked = _Masker(graph), {n for n, call in enumerate(graph.calls) if _is_unmasked(call)}
     for span in graph.spans:
         skipped = False
         for position, op in enumerate(graph.ops[span.start : span.stop], span.start):
-            if op.call in checks and graph.scopes[op.scope].compiled and _follows_all(graph, position):
+            if op.call in checks and graph.scopes[op.scope].compiled:
                 skipped = True
                 masker.skip_check(position)
             elif op.call in unmasked and skipped and graph.scopes[op.scope].compiled:
@@ -28,13 +28,8 @@ def with_traced_masks(graph: Graph) -> Graph:
     return masker.rewriter.finish()
 
 
-def _is_from_transformers(call: Call) -> bool:
-    return call.attributes.get("library") == "transformers"
-
-
-def _follows_all(graph: Graph, position: int) -> bool:
-    earlier = (graph.calls[graph.ops[at].call] for at in range(position - 1, -1, -1))
-    return next((call.name for call in earlier if call.kind != "view"), "") == "aten.all"
+def _is_mask_check(call: Call) -> bool:
+    return call.name == TO_HOST and call.attributes.get("library") == "transformers.masking_utils"
 
 
 def _is_unmasked(call: Call) -> bool:
