@@ -33,12 +33,13 @@ class Help(NamedTuple):
         )
 
 
-def help_on(candidate: Candidate, same_numerics: Variant | None) -> Help:
+def help_on(candidate: Candidate, same_numerics: Variant | None, *, every_edit: bool) -> Help:
     found = [each for each in (same_numerics, best_variant(candidate, OFFERED)) if each]
     best = min(found, key=lambda each: OFFERED.score(each.option), default=None)
     # Micro-batches are of the size that a set of edits needs, or else the largest.
     parts = [*(each.recipe.parts for each in found if each.recipe.parts > 1), *splits(candidate), 2][0]
-    singles = [Recipe().plus(step) for step in menu.all_edits(candidate.machine, parts)]
+    steps = menu.all_edits(candidate.machine, parts)
+    singles = [Recipe().plus(step) for step in steps if every_edit or any(each.recipe.has(step.kind) for each in found)]
     workers = candidate.with_workers(Recipe())
     alone = [each for each in (workers, *map(candidate.edited, singles)) if each]
     is_starved = workers and (workers.speedup or 1) >= WORKERS_SPEEDUP

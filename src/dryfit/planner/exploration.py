@@ -36,6 +36,7 @@ class Findings(NamedTuple):
 class Exploration:
     def __init__(self, workload: Workload, request: Request, unit: Unit, limits: Limits) -> None:
         self._unit, self._limits, self._named = unit, limits, request.named
+        self._every_edit = request.every_edit
         self._editor = Editor()
         candidates = _candidates(workload, request, self._editor)
         self._options = {each: {each.as_written.id: each.as_written} for each in candidates}
@@ -43,7 +44,8 @@ class Exploration:
     def findings(self) -> Findings:
         same_numerics = self._edit_contenders(self._add_workers())
         decision = self._decide()
-        helps = {each: help_on(each, same_numerics.get(each)) for each in self._focus(decision, same_numerics)}
+        focus = self._focus(decision, same_numerics)
+        helps = {each: help_on(each, same_numerics.get(each), every_edit=self._every_edit) for each in focus}
         for candidate, help_ in helps.items():
             self._add(candidate, help_.best)
             if not self._named:

@@ -25,6 +25,8 @@ class Request(Struct, frozen=True, kw_only=True):
     budget_usd: float | None = None
     deadline_seconds: float | None = None
     trials: int = 1
+    every_edit: bool = True
+    """Predict the gain even of the edits that are not worth making."""
 
     def __post_init__(self) -> None:
         if len(self.length_flags) > 1:
@@ -44,6 +46,7 @@ def parse_request(
     budget: Amount,
     deadline: Amount,
     trials: Amount,
+    every_edit: bool = True,
 ) -> Request:
     """With no names, the candidates are this machine and the priced instances."""
     named = tuple(machine for name in names for machine in resolve(name))
@@ -56,4 +59,5 @@ def parse_request(
         budget_usd=None if budget is None else units.parse_usd(budget, "--budget"),
         deadline_seconds=None if deadline is None else units.parse_duration(deadline, "--deadline"),
         trials=1 if trials is None else units.parse_count(trials, "--trials"),
+        every_edit=every_edit,
     )

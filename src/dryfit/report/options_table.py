@@ -23,7 +23,7 @@ def options_table(plan: Plan, options: Sequence[Option], *, everything: bool) ->
         [_row(option, plan, is_pick=option is pick) for option in options],
         text_columns=frozenset({0, 1, len(header) - 1}),
         strong_row=options.index(pick) if pick in options and pick else None,
-        caption=_caption(plan, options),
+        caption=_caption(plan, options, everything=everything),
         asides={row: f"with {listed(each.changes)}" for row, each in enumerate(options) if everything and each.changes},
     )
 
@@ -72,7 +72,7 @@ def _limit(option: Option) -> str:
     return _LIMITS.get(option.bottleneck, option.bottleneck) if option.fits else "NO FIT"
 
 
-def _caption(plan: Plan, options: Sequence[Option]) -> str:
+def _caption(plan: Plan, options: Sequence[Option], *, everything: bool) -> str:
     margins = f"{plan.limits.gpu_margin:.0%} of a GPU and {plan.limits.ram_margin:.0%} of RAM"
     dates = sorted({option.hardware.priced_on[:7] for option in options if option.hardware.priced_on})
     crowded = [_device(option) for option in options if option.hardware.gpus > 1]
@@ -83,7 +83,7 @@ def _caption(plan: Plan, options: Sequence[Option]) -> str:
         (any(option.changes_numerics for option in options), "~ With changes to the numerics."),
         (True, f"All figures are predicted. GiB is needed/available; to fit, {margins} must stay free."),
         (crowded, f"On {''.join(crowded[:1])}, the job would use one GPU and pay for all."),
-        (len(options) < len(plan.options), f"--all shows all {len(plan.options)} options."),
+        (not everything, "--all shows every option."),
         (dates, f"On-demand prices of {' to '.join(dict.fromkeys(dates[:1] + dates[-1:]))}."),
     )
     return " ".join(sentence for applies, sentence in sentences if applies)

@@ -90,7 +90,7 @@ def _trust(plan: Plan, focus: Sequence[Option]) -> Iterator[str]:
     if unmeasured and lead.basis != "data-sheet":
         yield f"From data sheets alone, and so less sure: {', '.join(unmeasured)}."
     if plan.pick and lead.hardware.is_local and lead.basis != "calibrated":
-        yield "For closer figures, measure this machine once, in under a minute: dryfit machine --calibrate"
+        yield "`dryfit machine --calibrate` measures this machine in under a minute, for closer figures."
 
 
 def _is_partly_frozen(job: Job) -> bool:
