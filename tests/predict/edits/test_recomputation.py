@@ -19,7 +19,8 @@ from dryfit.predict.edits.compiling import compiled
 from dryfit.predict.edits.precision import mixed_precision
 from dryfit.predict.edits.recomputation import recomputed
 from dryfit.predict.fusion import as_compiled
-from dryfit.records.graph import Scope, Sites
+from dryfit.predict.widening import as_on_a_cpu
+from dryfit.records.graph import FUSED, Scope, Sites
 
 H100 = resolve("h100")[0]
 JOBS = [("gpt",), ("gpt2",), ("bert", "bfloat16"), ("llama", "bfloat16"), ("lora", "bfloat16"), ("resnet",), ("vit",)]
@@ -61,6 +62,17 @@ def test_the_edits_compose_with_mixed_precision_and_micro_batches():
     real = seen("gpt", "bfloat16", "recompute", "halves", "compile")
     assert_close(phase, uncompiled(real), seen("gpt"))
     assert_close(compiled(phase).phase, real, uncompiled(real))
+
+
+def test_a_compiled_job_with_autocast_runs_on_a_cpu_as_it_would_in_fp32():
+    def moved(*words):
+        capture = uncompiled(seen("gpt", *words)).capture
+        capture = as_on_a_cpu(replace(capture, phases=(compiled(capture.phases[0]).phase,)))
+        result = Seen(as_compiled(capture, resolve("aws:c7i.2xlarge")[0]))
+        calls = [(call, n) for call, scope, n in result.ops("step") if call.name == FUSED and scope.role == "forward"]
+        return sum(n * each.distinct_bytes for call, n in calls for each in call.inputs + call.outputs)
+
+    assert moved("bfloat16", "recompute", "halves", "compile") == pytest.approx(moved("recompute", "compile"), rel=0.1)
 
 
 def test_the_last_product_of_a_block_is_not_run_again():

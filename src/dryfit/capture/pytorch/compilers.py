@@ -63,10 +63,10 @@ def _follow_compile(scopes: Scopes, guesses: Guesses) -> None:
             guesses.add(f"the backend {getattr(backend, '__name__', backend)} is taken to run the eager kernels")
         return wrapped(model, _compilation(backend, settings.get("mode"), settings.get("options")))
 
-    def disable(fn: Any = None, *_args: Any, **_options: Any) -> Any:
+    def disable(fn: Any = None, recursive: bool = True, **_options: Any) -> Any:
         if fn is None:
-            return disable
-        return marked(fn, EAGER) if inspect.isroutine(fn) else fn
+            return functools.partial(disable, recursive=recursive)
+        return marked(fn, EAGER) if recursive and inspect.isroutine(fn) else fn
 
     torch.compile = compile_
     torch.compiler.disable = disable

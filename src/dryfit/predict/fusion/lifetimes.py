@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dryfit.predict.fusion.lifting import Slot
+from dryfit.predict.fusion.operators import carries_data
 from dryfit.predict.fusion.regions import Piece, Stretch
 from dryfit.records.graph import Buffer, BufferKind, Graph, Op
 
@@ -45,7 +46,7 @@ class Lifetimes:
             region_at[stretch.accumulations] = _OUTSIDE
         for index, piece in enumerate(pieces):
             piece_at[piece.forward + piece.backward] = index
-        is_kernel = [call.kind != "view" for call in graph.calls]
+        is_kernel = list(map(carries_data, graph.calls))
         kernels = np.array([at for at, op in enumerate(graph.ops) if is_kernel[op.call]], np.intp)
         user, used = _uses([graph.ops[at] for at in kernels.tolist()])
         first_region, last_region = _extremes(region_at[kernels[user]], used, len(buffers))

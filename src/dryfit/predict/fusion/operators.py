@@ -70,6 +70,11 @@ def short_name(call: Call) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def carries_data(call: Call) -> bool:
+    """Views do not, as their operands name the same buffer. A cast that widening made free still links two."""
+    return call.kind != "view" or call.name == "aten._to_copy"
+
+
 def is_pointwise(call: Call) -> bool:
     name = short_name(call)
     listed = name in _UNTAGGED_POINTWISE or name in FILLS or name in RANDOM

@@ -13,6 +13,7 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from dryfit.predict.blocks import blocks_of
+from dryfit.predict.fusion.operators import carries_data
 from dryfit.records.graph import TO_DEVICE, Graph, Op, Scope
 
 _EAGER, _FORWARD, _BACKWARD, _OPTIMIZER = range(4)
@@ -64,7 +65,7 @@ def _runs(graph: Graph) -> Iterator[tuple[int, int, int, list[int], list[int]]]:
     """Unbroken runs of compiled ops: their side, their extent with the views at each end, and what is in them."""
     calls = np.array([op.call for op in graph.ops], np.intp)
     side = np.array(list(map(_side, graph.scopes)), np.intp)[[op.scope for op in graph.ops]]
-    is_view = np.array([call.kind == "view" for call in graph.calls], np.bool_)[calls]
+    is_view = np.array([not carries_data(call) for call in graph.calls], np.bool_)[calls]
     # Dynamo stops where a value is read. A copy to the device is traced like any other op.
     side[np.array([call.syncs and call.name != TO_DEVICE for call in graph.calls], np.bool_)[calls]] = _EAGER
     eager = np.flatnonzero(~is_view & (side == _EAGER)).tolist()

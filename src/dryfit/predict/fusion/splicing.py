@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dryfit.predict.fusion.compiler import compile_piece
 from dryfit.predict.fusion.emission import Launch
 from dryfit.predict.fusion.layout import CONVOLUTION, prefers_channels_last
-from dryfit.predict.fusion.lifetimes import Lifetimes
+from dryfit.predict.fusion.lifetimes import Integers, Lifetimes
 from dryfit.predict.fusion.lifting import Step
 from dryfit.predict.fusion.regions import Piece, Stretch, stretches_of
 from dryfit.predict.fusion.target import Target
@@ -50,13 +50,13 @@ def compiled_graph(graph: Graph, target: Target) -> Graph:
         calls=tuple(compiler.rewriter.calls),
         ops=tuple(ops),
         buffers=lifetimes.buffers(ops, moved, compiler.added),
-        spans=tuple(_moved_span(span, moved.tolist()) for span in graph.spans),
+        spans=tuple(_moved_span(span, moved) for span in graph.spans),
     )
 
 
-def _moved_span(span: Span, moved: list[int]) -> Span:
-    host_work = tuple(replace(work, before_op=moved[work.before_op]) for work in span.host_work)
-    return replace(span, start=moved[span.start], stop=moved[span.stop], host_work=host_work)
+def _moved_span(span: Span, moved: Integers) -> Span:
+    host_work = tuple(replace(work, before_op=int(moved[work.before_op])) for work in span.host_work)
+    return replace(span, start=int(moved[span.start]), stop=int(moved[span.stop]), host_work=host_work)
 
 
 def _prefers_channels_last(graph: Graph, stretch: Stretch, target: Target) -> bool:
