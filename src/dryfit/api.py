@@ -41,6 +41,7 @@ def plan(
     json: PathLike | None = None,
     timeout: Amount = None,
     allow_network: bool = False,
+    every_edit: bool = True,
     on_progress: Callable[[str], None] | None = None,
     on_output: Callable[[str], None] | None = None,
     confirm: Callable[[str], bool] | None = None,
@@ -51,9 +52,10 @@ def plan(
     The keywords are the options of ``dryfit plan``, and take numbers (dollars, seconds) or text such as
     ``"300B"`` and ``"12h"``. ``on_progress`` hears what the dry run is doing and ``on_output`` what the
     script prints. ``confirm`` is asked whether to go on where nothing can protect files; the default is no.
+    With ``every_edit=False`` only the edits worth making are predicted alone, which is quicker.
     """
     names = [os.fspath(name) for name in ([on] if isinstance(on, str | os.PathLike) else on)]
-    request = parse_request(names, steps, epochs, tokens, budget, deadline, trials)
+    request = parse_request(names, steps, epochs, tokens, budget, deadline, trials, every_edit)
     timeout_seconds = DEFAULT_TIMEOUT_SECONDS if timeout is None else parse_seconds(timeout, "--timeout")
     source = _source(job, [str(arg) for arg in args])
     save_path, json_path = (None if path is None else Path(path).expanduser() for path in (save, json))

@@ -56,7 +56,9 @@ def measure(name: str, task: Task, timeout_seconds: float) -> Iterator[Reading]:
 
     The worker rests while the caller handles a reading, so that the two never compete for a core.
     """
-    command = [sys.executable, "-P", "-m", "dryfit.calibrate.worker", msgspec.json.encode(task).decode()]
+    # Files in the working directory must not stand in for torch's modules. A script does need its own folder.
+    safe_path = [] if isinstance(task, RunJob) else ["-P"]
+    command = [sys.executable, *safe_path, "-m", "dryfit.calibrate.worker", msgspec.json.encode(task).decode()]
     deadline = time.monotonic() + timeout_seconds
     with (
         tempfile.TemporaryFile() as errors,
