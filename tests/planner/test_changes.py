@@ -140,6 +140,12 @@ def test_each_edit_has_its_own_gain_on_each_named_machine(roomy):
             assert each["saved_seconds"] == pytest.approx(before["total_seconds"] - each["total_seconds"])
 
 
+def test_skipping_the_edits_that_do_not_pay_leaves_the_first_screen_as_it_is(roomy):
+    brief, full = (dryfit.plan(roomy, on="l4", every_edit=every) for every in (False, True))
+    assert repr(brief) == repr(full)
+    assert alone(brief.plan).keys() < alone(full.plan).keys()
+
+
 def test_an_edit_that_breaks_is_reported_and_the_plan_goes_on(roomy, monkeypatch):
     assert dryfit.plan(roomy, on="l4").plan.notes == ()
     monkeypatch.setitem(recipes._EDITS, "tf32", lambda phase: phase.graph.ops[10**9])

@@ -39,6 +39,7 @@ def run(words: Sequence[str]) -> None:
             json=None if to_standard_output else options.json,
             timeout=options.timeout,
             allow_network=options.allow_network,
+            every_edit=options.all or options.json is not None,
             on_progress=progress.update,
             on_output=_relay if verbose else None,
             confirm=(lambda _: True) if options.allow_unprotected else progress.ask,
