@@ -36,7 +36,16 @@ def predicted(case):
     return figures(dry_run.workload(), capture)
 
 
+def without_setup(capture):
+    """Some jobs build layers only to drop them, which the real measure never sees."""
+    (phase,) = capture.phases
+    end = next(at for at, op in enumerate(phase.graph.ops) if phase.graph.scopes[op.scope].compiled)
+    buffers = tuple(replace(each, size_bytes=0) if each.freed_at <= end else each for each in phase.graph.buffers)
+    return replace(capture, phases=(replace(phase, graph=replace(phase.graph, buffers=buffers)),))
+
+
 def figures(workload, capture):
+    capture = without_setup(capture)
     cpu, gpu = resolve("aws:c7i.2xlarge")[0], resolve("h100")[0]
     with_tf32 = replace(capture, phases=(replace(capture.phases[0], tf32_matmul=True),))
     on_cpu, on_gpu = (as_compiled(*each).phases[0].graph for each in ((capture, cpu), (with_tf32, gpu)))
@@ -46,7 +55,7 @@ def figures(workload, capture):
 
 
 def typical_step(graph):
-    return max(graph.spans, key=lambda span: span.repeats * (span.stop - span.start))
+    return max(graph.spans, key=lambda span: (span.activity == "step") * span.repeats * (span.stop - span.start))
 
 
 def counts(graph):

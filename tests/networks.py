@@ -110,7 +110,7 @@ class _Recorder:
 def assert_sound(phase):
     """It is a valid record, and each op finds its buffers alive and what it reads already written."""
     graph = phase.graph
-    assert first_flaw(workload_of(graph)) is None
+    assert first_flaw(workload_of(graph, loaders=phase.loaders)) is None
     written = {-1}
     for position, op in enumerate(graph.ops):
         call = graph.calls[op.call]

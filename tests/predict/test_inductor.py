@@ -33,7 +33,8 @@ def test_kernels_and_traffic_are_near_inductors(figures, case):
 @pytest.mark.parametrize("case", CASES)
 def test_memory_is_near_inductors_and_not_below(figures, case):
     ours, real = (each["cpu"] for each in figures[case])
-    assert 0.99 <= ours["peak_bytes"] / real["peak_bytes"] <= 1.2
+    # Without a backward pass the peak is three tensors, and one is not written over where a block is cut.
+    assert 0.99 <= ours["peak_bytes"] / real["peak_bytes"] <= (1.15 if case.endswith("train") else 1.35)
     if case.endswith("train"):
         assert 0.99 <= ours["saved_bytes"] / real["saved_bytes"] <= 1.05
 

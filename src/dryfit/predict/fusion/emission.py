@@ -53,9 +53,12 @@ def _write_over(spent: list[Value], written: list[Value], group: Group, last_rea
         if value.storage.slot is None and value not in group.out_of_order and (backward or not value.storage.saved)
     ]
     for value in written:
-        fitting = (each for each in free if _is_same_size(each, value))
-        if value.storage.slot is None and not value.storage.shared and (old := next(fitting, None)):
+        # A recorded buffer keeps its kind, so a gradient must not start life as a saved activation.
+        allowed = (each for each in free if value.storage.slot is None or not each.storage.saved)
+        fitting = (each for each in allowed if _is_same_size(each, value))
+        if not value.storage.shared and (old := next(fitting, None)):
             free.remove(old)
+            old.storage.slot = value.storage.slot
             old.storage.saved |= value.storage.saved
             last_reader[old.storage] = last_reader.get(value.storage, group)
             value.storage = old.storage

@@ -48,6 +48,7 @@ class _Lifter:
     def __init__(self, steps: Sequence[Step], slots: Sequence[Slot]) -> None:
         self._slots = slots
         self._values: dict[int, Value] = {}
+        self._inputs: set[int] = set()
         self._made: dict[int, Value] = {}
         self._changed = {slot for step in steps for slot in step.changed}
         # Only the partitioner merges common subexpressions, and it runs only for training.
@@ -74,9 +75,11 @@ class _Lifter:
             value.kept = slot.escapes or (slot.may_be_returned and value not in read)
             if slot.escapes or slot.may_be_returned:
                 value.storage.slot = index
+                value.storage.shared |= index in self._inputs
 
     def _read(self, index: int, operand: Operand) -> Read:
         if index not in self._values:
+            self._inputs.add(index)
             slot = self._slots[index]
             storage = Storage(slot.size_bytes, index)
             self._values[index] = Value(operand, storage, is_weight=slot.is_weight, is_given=slot.is_given)
