@@ -31,7 +31,7 @@ def host_events(graph: Graph, activity: Activity) -> Floats:
     """A row for each field of ``Dispatch``: how often each op of the schedule pays it."""
     schedule = schedule_of(graph, activity)
     role = np.array([*(_ROLES.index(each.role) for each in graph.scopes), -1])[schedule.scope]
-    names = {name: index for index, name in enumerate({each.module for each in graph.scopes})}
+    names = {name: index for index, name in enumerate({each.module for each in graph.scopes})} | {"": -1}
     module = np.array([*(names[each.module] for each in graph.scopes), -1])[schedule.scope]
     traits = np.array([*map(_traits, graph.calls), (0, 0, 0, 0)], np.float64)
     is_view, is_kernel, is_cast, members = traits[schedule.call].T
