@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from dryfit.predict.fusion import normalisation, operators
-from dryfit.predict.fusion.builder import Builder, one_byte_each
+from dryfit.predict.fusion.builder import Builder, in_fp32, one_byte_each
 from dryfit.predict.fusion.dataflow import Kind, Loop, Node, Read, Value, users_of
 from dryfit.predict.fusion.operators import short_name
 
@@ -76,6 +76,13 @@ def _pointwise(builder: Builder, node: Node) -> None:
     name = short_name(node.call)
     ignored = ("self", "out") if name == "copy" or name in operators.FILLS else ("out",)
     _step(builder, node, node.named(*{each.name for each in node.call.inputs}.difference(ignored)))
+
+
+def _self_gated(builder: Builder, node: Node) -> None:
+    """The input is widened and then used twice. After a batch norm, that is enough to have it stored in fp32."""
+    operand = in_fp32(node.call.outputs[0])
+    widened = builder.pointwise(node.reads[:1], operand)
+    _step(builder, node, [widened, builder.pointwise([widened], operand)])
 
 
 def _random(builder: Builder, node: Node) -> None:
@@ -186,6 +193,7 @@ def _convolution(builder: Builder, node: Node) -> None:
 _BY_NAME: dict[str, Lowering] = {
     **normalisation.DECOMPOSITIONS,
     **dict.fromkeys(operators.RANDOM, _random),
+    **dict.fromkeys(operators.SELF_GATED, _self_gated),
     **dict.fromkeys(operators.MOVES, _move),
     **dict.fromkeys(operators.GATHERS, _gather),
     **dict.fromkeys(operators.WINDOWS, _window),

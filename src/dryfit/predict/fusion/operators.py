@@ -27,6 +27,9 @@ _UNTAGGED_POINTWISE = _names(
     binary_cross_entropy_backward native_dropout_backward __and__ __or__ __lshift__ __rshift__"""
 )
 
+SELF_GATED = _names("silu gelu mish hardswish")
+"""They decompose into the input times a function of it."""
+
 MOVES = _names(
     """constant_pad_nd slice_backward select_backward slice_scatter select_scatter roll flip repeat pixel_shuffle
     pixel_unshuffle channel_shuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
