@@ -125,7 +125,8 @@ class _Scheduler:
         if reduction.along_memory and not is_split(reduction, self._target):
             return True
         uses_result = first.loop == reduction and not second.loads.keys().isdisjoint(first.makes)
-        return not self._target.is_cpu and not uses_result
+        # Inductor finds a common order of loops for the sums of gradients, but not for the means of images.
+        return not self._target.is_cpu and not uses_result and first.bodies[0].node.backward
 
     def _sums_both_ways(self, rows: Loop, columns: Loop) -> bool:
         """One kernel can give both a layer norm's gradient and those of its weights."""
