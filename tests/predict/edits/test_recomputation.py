@@ -154,8 +154,9 @@ def test_any_recomputed_network_is_sound_and_only_adds_forward_ops(workload):
     if edit := recomputed(eager):
         assert_sound(edit.phase)
         graph = edit.phase.graph
-        assert all(names(graph, role) == names(eager.graph, role) for role in ("forward", "backward"))
-        assert set(Counter(names(graph, "recompute")) - Counter(names(graph, "forward"))) <= {"aten.detach"}
+        for role in ("forward", "backward"):
+            assert [name for name in names(graph, role) if name != "aten.detach"] == names(eager.graph, role)
+        assert Counter(names(graph, "recompute")) <= Counter(names(graph, "forward"))
         both = replace(capture, phases=(compiled(edit.phase).phase,))
         assert_sound(as_compiled(both, H100).phases[0])
 

@@ -139,8 +139,8 @@ class _Checkpointer:
         (first,) = rewriter.ops_at(rest.start)
         # The checkpoint's hooks detach each saved tensor once or twice, which costs the host alone.
         tensor = Tensor(first.inputs[0], self._graph.calls[first.call].inputs[0])
-        scope = self._again(first.scope)
-        detach = rewriter.new_op("aten.detach", scope, [tensor.passed_as("self")], [tensor.passed_as("")], "view")
+        given, made = [tensor.passed_as("self")], [tensor.passed_as("")]
+        detach = rewriter.new_op("aten.detach", first.scope, given, made, "view")
         again = [_with_twins(op, self._again(op.scope), twins) for op in ops]
         rewriter.replace_op(rest.start, [*again, *[detach] * (3 * saves // 2), first])
         self.repeated_calls.update([op.call for op in ops])

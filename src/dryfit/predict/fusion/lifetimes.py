@@ -43,13 +43,14 @@ class Lifetimes:
         region_at, piece_at = np.full((2, len(graph.ops) + 1), _OUTSIDE)
         for stretch in stretches:
             region_at[stretch.start : stretch.stop] = stretch.pieces[0].region
-            region_at[stretch.accumulations] = _OUTSIDE
         for index, piece in enumerate(pieces):
             piece_at[piece.forward + piece.backward] = index
         is_kernel = list(map(carries_data, graph.calls))
         kernels = np.array([at for at, op in enumerate(graph.ops) if is_kernel[op.call]], np.intp)
         user, used = _uses([graph.ops[at] for at in kernels.tolist()])
-        first_region, last_region = _extremes(region_at[kernels[user]], used, len(buffers))
+        # Accumulations lie inside a stretch, but belong to no piece.
+        using_region = np.where(piece_at == _OUTSIDE, _OUTSIDE, region_at)
+        first_region, last_region = _extremes(using_region[kernels[user]], used, len(buffers))
         first_piece, last_piece = _extremes(piece_at[kernels[user]], used, len(buffers))
 
         home = self._home = region_at[self._born]
