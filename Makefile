@@ -5,7 +5,7 @@ PYTHON := $(VENV)/bin/python
 # On Linux, PyPI has only CUDA builds: add PyTorch's CPU index with PIP_EXTRA_INDEX_URL.
 CPU_TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-cpu-build test-clients lint benchmark gpu-check
+.PHONY: demo test test-cpu-build test-clients lint benchmark accuracy fit gpu-check
 
 demo: $(VENV)/.torch
 	$(VENV)/bin/dryfit plan examples/train_gpt.py
@@ -33,6 +33,14 @@ benchmark: $(VENV)/.test
 	$(PYTHON) -m compileall -q src
 	$(PYTHON) benchmarks/speed.py
 	$(PYTHON) benchmarks/cpu_memory.py
+	$(PYTHON) benchmarks/compile_check.py
+
+# DATA names a folder of the published tables that docs/accuracy.md lists.
+accuracy: $(VENV)/.test
+	$(PYTHON) accuracy/score.py "$(or $(DATA),$(error Name the folder of measurements: make $@ DATA=folder))" $(ARGS)
+
+fit: $(VENV)/.test
+	$(PYTHON) accuracy/fit.py "$(or $(DATA),$(error Name the folder of measurements: make $@ DATA=folder))" $(ARGS)
 
 # `make gpu-check GPU_PYTHON=python3` uses an environment that already has torch and dryfit's dependencies.
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.torch)
@@ -46,7 +54,7 @@ $(VENV)/.torch: pyproject.toml | $(PYTHON)
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(PYTHON)
-	$(PYTHON) -m pip install --quiet --editable ".[torch,test,frameworks,vision,lint]"
+	$(PYTHON) -m pip install --quiet --editable ".[torch,test,frameworks,vision,accuracy,lint]"
 	touch $@
 
 .venv-cpu/.test: pyproject.toml | .venv-cpu/bin/python

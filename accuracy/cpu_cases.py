@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import split
-from step_cases import StepCase, _image, sampled
+from step_cases import StepCase, image_case, sampled
 from tables import Side, rows
 
 # Each takes a dry run. They are picked by their names, never by their times.
@@ -15,4 +15,4 @@ def cpu_step_cases(folder: Path, side: Side) -> list[StepCase]:
     table = [row for row in rows(folder, "timm_infer_cpu", side) if row["torch"] == "2.4.0"]
     candidates = list(sampled(table))
     models = sorted({row["model"] for row in candidates}, key=split.checksum)[:_MODELS]
-    return [_image("timm_infer_cpu", row, row["model"], "infer") for row in candidates if row["model"] in models]
+    return [image_case("timm_infer_cpu", row, row["model"], "infer") for row in candidates if row["model"] in models]

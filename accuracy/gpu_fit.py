@@ -7,31 +7,35 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from finetune_cases import finetune_step_cases
 from kernel_cases import KernelCase, kernel_cases
+from layer_cases import layer_cases
 from observations import Observation, Observations, of_kernel, of_steps
 from priors import Priors, Tree, about
 from scipy.optimize import least_squares
 from step_cases import step_cases
 
-from dryfit.predict.gpu.model import GpuModel
+from dryfit.predict.gpu.model import GpuModel, KernelDoubts
 from dryfit.predict.table import Floats
 
 # For each group on one GPU: the typical error of a good model, and the most independent cases that it is worth.
 _TRUST = {
     "neusight_e2e": (0.025, 10),
     "fms_finetune_a100": (0.025, 2),
+    "kernels_liger_baselines": (0.05, 15),
     "timm_train": (0.07, 250),
     "timm_infer_gpu": (0.07, 200),
     "lambda_resnet50": (0.05, 4),
     "nvidia_convnets": (0.05, 4),
-    "torchvision_small_batch": (0.15, 6),
+    "torchvision_small_batch": (0.15, 3),
 }
 _TRUST_OF_KERNELS = (0.07, 10)
 _MOST_KERNELS_OF_A_GROUP = 300
 # Errors well under this count as their square, and larger ones as their size, so that no odd row can pull far.
 _SMALL_ERROR = 0.02
-# Where the GPU idles for more of the step than this, the step says more about the host.
-_MOST_IDLE_SHARE = 0.15
+# These steps say more about the host than about the kernels.
+_HOST_LIMITED = "torchvision_small_batch"
+_COVERAGE = 0.9
 _CARD_SPREAD = 1.04
 _LAUNCH_PRIOR = about(2e-5, 1.5)
 
@@ -45,7 +49,8 @@ def observe(folder: Path) -> Observations:
     for case in kernel_cases(folder):
         groups.setdefault((case.kind, case.gpu.id), []).append(case)
     thinned = [case for group in groups.values() for case in group[:: len(group) // _MOST_KERNELS_OF_A_GROUP + 1]]
-    return Observations([*map(of_kernel, thinned), *of_steps(step_cases(folder, "fitting"))])
+    steps = [*step_cases(folder, "fitting"), *finetune_step_cases(folder, "fitting"), *layer_cases(folder)]
+    return Observations([*map(of_kernel, thinned), *of_steps(steps)])
 
 
 def fit_to(observations: Observations, rounds: int = 2) -> GpuModel:
@@ -54,6 +59,7 @@ def fit_to(observations: Observations, rounds: int = 2) -> GpuModel:
     for _ in range(rounds):
         problem.fit_kernels()
         problem.fit_driver()
+    problem.fit_doubts()
     return _model(problem.priors.values(problem.deviations.tolist(), digits=3))
 
 
@@ -62,25 +68,44 @@ class Problem:
         self._observations, each = observations, observations.each
         self.priors = Priors(_prior_tree(each))
         self.deviations = np.zeros(len(self.priors.free))
-        self._of_driver = np.array([path[0] == "driver" for path in self.priors.free])
+        self._sections = np.array([path[0] for path in self.priors.free])
         self._weights = _weights(each)
         self._steps = np.flatnonzero([one.phase is not None for one in each])
+        self._host_limited = np.array([one.group == _HOST_LIMITED for one in each])
         launched = [one.gpu.id if _includes_launch(one) else "" for one in each]
         self._launched_on = {gpu: np.equal(launched, gpu) for gpu in set(launched) - {""}}
 
     def fit_kernels(self) -> None:
-        idle = self._idle_seconds()
-        weights = self._weights * (idle < _MOST_IDLE_SHARE * self._observations.seconds)
-        self._optimise(~self._of_driver, lambda tree: _penalties(self.ratios(tree, idle), weights))
+        idle, weights = self._idle_seconds(), self._weights * ~self._host_limited
+        self._optimise(
+            ~np.isin(self._sections, ("driver", "doubts")), lambda tree: _penalties(self.ratios(tree, idle), weights)
+        )
 
     def fit_driver(self) -> None:
-        waiting = np.flatnonzero(self._idle_seconds() >= _MOST_IDLE_SHARE * self._observations.seconds)
+        waiting = np.flatnonzero(self._host_limited)
 
         def penalties(tree: Tree) -> Floats:
             ratios = self._step_seconds(_model(tree), waiting) / self._observations.seconds[waiting]
             return _penalties(ratios, self._weights[waiting])
 
-        self._optimise(self._of_driver, penalties)
+        self._optimise(self._sections == "driver", penalties)
+
+    def fit_doubts(self) -> None:
+        """A regression of the ninetieth percentile of the steps' errors on what each step is made of."""
+        tree, idle = self.priors.values(self.deviations.tolist()), self._idle_seconds()
+        errors = np.abs(np.log(self.ratios(tree, idle)))[self._steps]
+        parts = np.column_stack([self._observations.seconds_by_kind(_model(tree)), idle])[self._steps]
+        shares = parts / parts.sum(axis=1, keepdims=True)
+
+        def penalties(tree: Tree) -> Floats:
+            doubts = shares @ [*(tree["doubts"][kind] for kind in KernelDoubts.__struct_fields__), tree["host_doubt"]]
+            excess = errors - doubts
+            weights = (self._weights * ~self._host_limited)[self._steps] * np.where(
+                excess > 0, _COVERAGE, 1 - _COVERAGE
+            )
+            return _penalties(np.exp(excess), weights / (1 - _COVERAGE), small_error=0.003)
+
+        self._optimise(self._sections == "doubts", penalties)
 
     def ratios(self, tree: Tree, idle_seconds: Floats) -> Floats:
         """Predicted over measured."""
@@ -135,8 +160,8 @@ def _weights(observations: Sequence[Observation]) -> Floats:
     return np.array([min(worth / size, 1) / typical_error for typical_error, worth, size in trust])
 
 
-def _penalties(ratios: Floats, weights: Floats) -> Floats:
+def _penalties(ratios: Floats, weights: Floats, small_error: float = _SMALL_ERROR) -> Floats:
     """Half the square of each is its error's negative log-likelihood, under a Laplace distribution."""
     errors = np.log(ratios)
-    penalties: Floats = np.sign(errors) * np.sqrt(2 * weights * (np.hypot(errors, _SMALL_ERROR) - _SMALL_ERROR))
+    penalties: Floats = np.sign(errors) * np.sqrt(2 * weights * (np.hypot(errors, small_error) - small_error))
     return penalties

@@ -14,7 +14,7 @@ from dryfit.records.graph import Call, Operand
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
 # Shorter timings are mostly the launch.
-_LEAST_NEUSIGHT_MS, _LEAST_BURST_MS = 0.15, 0.02
+_LEAST_MS = 0.15
 # aiconfigurator times short bursts, which the power limit hardly checks. An H100 reaches 930 TFLOP/s in them and 794.5
 # in stas00/ml-engineering. This many more watts give that ratio.
 _BURST_POWER = 1.27
@@ -57,7 +57,7 @@ def _in_a_burst(row: Row) -> Gpu:
 
 def _neusight(folder: Path) -> Iterator[KernelCase]:
     for row in rows(folder, "kernels_neusight_fp32", "fitting"):
-        if float(row["ms"]) >= _LEAST_NEUSIGHT_MS and (call := _neusight_call(row)):
+        if float(row["ms"]) >= _LEAST_MS and (call := _neusight_call(row)):
             kind = "elementwise" if row["op"] in _NEUSIGHT_SWEEPS else row["op"]
             # Its "test" shapes are those of real models, and the others are drawn at random.
             yield KernelCase(f"{kind} {row['split']}", _gpu(row), call, float(row["ms"]) / 1e3, includes_launch=True)
@@ -99,7 +99,7 @@ def _products(folder: Path) -> Iterator[KernelCase]:
         gpu, dtype = _in_a_burst(row), row["dtype"]
         # Timing a product again and again leaves its weight in L2, where a real step would not.
         weight_matters = m < 256 and n * k < gpu.l2_mib * 2**20
-        if dtype == "bfloat16" and float(row["ms"]) >= _LEAST_BURST_MS and not weight_matters:
+        if dtype == "bfloat16" and not weight_matters:
             inputs = _tensor("self", m, k, dtype=dtype), _tensor("mat2", k, n, dtype=dtype)
             call = Call("aten.mm", inputs, (_tensor("", m, n, dtype=dtype),))
             yield KernelCase("thin product" if m < 256 else "product", gpu, call, float(row["ms"]) / 1e3, False)
@@ -111,7 +111,7 @@ def _attention(folder: Path) -> Iterator[KernelCase]:
             int(row[column]) for column in ("batch", "seq_len", "heads", "kv_heads", "head_dim")
         )
         like = _ATTENTION_LIKE.get(row["kernel"])
-        if like and width <= 128 and length >= 64 and float(row["ms"]) >= 2 * _LEAST_BURST_MS:
+        if like and width <= 128 and length >= 64 and float(row["ms"]) >= _LEAST_MS:
             query, key, value, result = (
                 _tensor(name, batch, count, length, width, dtype="bfloat16")
                 for name, count in (("query", heads), ("key", key_heads), ("value", key_heads), ("", heads))

@@ -7,22 +7,24 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from captures import captured
 from kernel_cases import KernelCase
 from msgspec.structs import replace
 from scipy.sparse import csr_array
-from step_cases import StepCase
+from step_cases import StepCase, dry_run
 
 from dryfit.hardware.specs import Gpu
 from dryfit.predict.execution import execute
 from dryfit.predict.fusion import as_compiled
 from dryfit.predict.gpu.costs import gpu_costs
-from dryfit.predict.gpu.model import GpuModel
+from dryfit.predict.gpu.doubt import kinds_of
+from dryfit.predict.gpu.model import GpuModel, KernelDoubts
 from dryfit.predict.memo import by_identity
 from dryfit.predict.schedule import schedule_of
 from dryfit.predict.table import Floats, tabulate
 from dryfit.records.graph import Call, Span
 from dryfit.records.workload import GraphPhase
+
+_KINDS = len(KernelDoubts.__struct_fields__)
 
 
 @dataclass
@@ -46,15 +48,12 @@ def of_kernel(case: KernelCase) -> Observation:
 
 
 def of_steps(cases: Sequence[StepCase]) -> Iterator[Observation]:
-    for case in cases:
+    for case, _, capture in dry_run(cases):
         assert case.machine.gpu
-        _, capture = captured(case.job, case.arguments, case.machine.gpu)
-        (phase,) = as_compiled(capture, case.machine).phases
-        if case.is_same_model(phase.parameters):
-            phase = _typical_step(phase)
-            counts = schedule_of(phase.graph, "step").device_call_weights
-            calls = [pair for pair in zip(phase.graph.calls, counts.tolist(), strict=True) if pair[1]]
-            yield Observation(case.table, case.machine.gpu, calls, case.seconds, case, phase)
+        phase = _typical_step(as_compiled(capture, case.machine).phases[0])
+        counts = schedule_of(phase.graph, "step").device_call_weights
+        calls = [pair for pair in zip(phase.graph.calls, counts.tolist(), strict=True) if pair[1]]
+        yield Observation(case.table, case.machine.gpu, calls, case.seconds, case, phase)
 
 
 @by_identity(8)
@@ -94,10 +93,17 @@ class _Batch:
         own = {"": model.generation(self.gpu)}, {"": model.devices[self.gpu.id]}
         key = msgspec.msgpack.encode(replace(model, generations=own[0], devices=own[1]))
         if key not in self._known:
-            *_, matmul, convolution = self.setting
-            costs = gpu_costs(self.table, self.gpu, model, tf32_matmul=matmul, tf32_convolution=convolution)
-            self._known[key] = self.counts @ self.table.per_call(costs.launch + costs.compute + costs.memory)
+            self._known[key] = self.counts @ self.table.per_call(self._kernel_seconds(model))
         return self._known[key]
+
+    def seconds_by_kind(self, model: GpuModel) -> Floats:
+        seconds, kinds = self._kernel_seconds(model), kinds_of(self.table, self.setting.tf32_matmul)
+        columns = (self.table.per_call(seconds * (kinds == kind)) for kind in range(_KINDS))
+        return np.column_stack([self.counts @ column for column in columns])
+
+    def _kernel_seconds(self, model: GpuModel) -> Floats:
+        *_, matmul, convolution = self.setting
+        return gpu_costs(self.table, self.gpu, model, tf32_matmul=matmul, tf32_convolution=convolution).seconds
 
 
 class Observations:
@@ -115,4 +121,11 @@ class Observations:
         seconds = np.empty(len(self.each))
         for indices, batch in self._batches:
             seconds[indices] = batch.busy_seconds(model)
+        return seconds
+
+    def seconds_by_kind(self, model: GpuModel) -> Floats:
+        """A column for each field of ``KernelDoubts``."""
+        seconds = np.empty((len(self.each), _KINDS))
+        for indices, batch in self._batches:
+            seconds[indices] = batch.seconds_by_kind(model)
         return seconds

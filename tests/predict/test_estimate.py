@@ -36,7 +36,9 @@ def test_no_product_beats_the_data_sheet(gpu, sizes, precision):
     dtype = precision.replace("fp", "float")
     job = step_of(lambda t: t.mm(t.tensor(rows, depth, dtype=dtype), t.tensor(depth, columns, dtype=dtype)))
     # GeForce cards boost past the clock on their data sheet.
-    peak_tflops = 1.15 * gpu.tflops.get(f"{precision}_matrix", gpu.tflops[precision])
+    peak_tflops = 1.15 * gpu.tflops.get(
+        f"{precision}_matrix", gpu.tflops.get(precision, gpu.tflops.get("bf16", gpu.tflops["fp32"]))
+    )
     assert on(job, gpu.id).step_seconds > 2 * rows * columns * depth / (peak_tflops * 1e12)
 
 

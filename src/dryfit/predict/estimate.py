@@ -12,6 +12,7 @@ from dryfit.predict.fusion import as_compiled
 from dryfit.predict.intake import input_cost, intake_of
 from dryfit.predict.memory import peaks
 from dryfit.predict.notes import machine_notes
+from dryfit.predict.ranges import basis_of, seconds_range
 from dryfit.predict.schedule import schedule_of
 from dryfit.predict.table import kernel_table
 from dryfit.predict.widening import as_on_a_cpu
@@ -33,19 +34,17 @@ def estimate(workload: Workload, capture: Capture, machine: Machine, *, workers:
     if not capture.phases:
         raise DryfitError("The capture holds no work to predict. Capture the script again.")
     recorded, capture = capture, capture if machine.gpu else as_on_a_cpu(capture)
-    notes = machine_notes(capture, machine) if capture is recorded else (_WIDENED,)
-    capture = as_compiled(capture, machine)
+    widened, capture = capture is not recorded, as_compiled(capture, machine)
     memory = peaks(capture, machine, workers)
     host = Host(machine, _slowness(workload, machine), workers, machine.ram_bytes - memory.host_bytes)
     steps = _pipelines(capture, "step", host)
-    step_seconds = _seconds(steps) / (sum(phase.length.steps for phase in capture.phases) or 1)
+    step_count = sum(phase.length.steps for phase in capture.phases) or 1
     longest = max(steps, key=lambda pipeline: pipeline.seconds)
     feeding = longest.feeding()
-    bottleneck = _bottleneck(longest, feeding)
-    spread = _spread(capture, machine, bottleneck)
+    low, high = seconds_range(steps, machine)
     return Estimate(
-        step_seconds=step_seconds,
-        step_seconds_range=(step_seconds / spread, step_seconds * spread),
+        step_seconds=_seconds(steps) / step_count,
+        step_seconds_range=(low / step_count, high / step_count),
         evaluation_seconds=_seconds(_pipelines(capture, "evaluation", host)),
         once_seconds=_seconds(_pipelines(capture, "once", host)) + _start_seconds(capture, host),
         peak_allocated_bytes=memory.allocated_bytes,
@@ -53,10 +52,10 @@ def estimate(workload: Workload, capture: Capture, machine: Machine, *, workers:
         peak_parts=memory.parts,
         needed_bytes=memory.needed_bytes,
         host_bytes=memory.host_bytes,
-        bottleneck=bottleneck,
-        basis="data-sheet",
+        bottleneck=_bottleneck(longest, feeding),
+        basis=basis_of(machine),
         feeding=feeding,
-        notes=notes,
+        notes=(_WIDENED,) if widened else machine_notes(capture, machine),
     )
 
 
@@ -108,13 +107,3 @@ def _bottleneck(pipeline: Pipeline, feeding: Feeding) -> Bottleneck:
         "launch": pipeline.fed_seconds - compute - memory,
     }
     return max(shares, key=shares.__getitem__)
-
-
-def _spread(capture: Capture, machine: Machine, bottleneck: Bottleneck) -> float:
-    ranges = constants().ranges
-    return max(
-        ranges.gpu if machine.gpu else ranges.cpu,
-        ranges.launch if bottleneck == "launch" else 1,
-        ranges.input if bottleneck in ("input", "storage") else 1,
-        ranges.compiled if _compiles(capture) else 1,
-    )

@@ -9,12 +9,13 @@ from dryfit.hardware.specs import Cpu, Gpu, Machine
 from dryfit.predict.cpu import cpu_call_costs
 from dryfit.predict.dispatch import dispatch_seconds
 from dryfit.predict.gpu.costs import gpu_costs, link_bytes_per_second
+from dryfit.predict.gpu.doubt import doubts, kinds_of
 from dryfit.predict.gpu.driver import driver_seconds
 from dryfit.predict.gpu.model import GpuModel, gpu_model
 from dryfit.predict.kernels.kernel import Family
 from dryfit.predict.memo import by_identity
-from dryfit.predict.schedule import Schedule, schedule_of
-from dryfit.predict.table import Floats, KernelCosts, Mask, kernel_table
+from dryfit.predict.schedule import schedule_of
+from dryfit.predict.table import Floats, Indices, KernelCosts, Mask, kernel_table
 from dryfit.predict.timeline import Timeline
 from dryfit.records.graph import TO_DEVICE, Activity, Graph
 from dryfit.records.workload import GraphPhase
@@ -27,6 +28,8 @@ class Execution(NamedTuple):
     compute_seconds: float
     memory_seconds: float
     link_seconds: float
+    doubt_seconds: float = 0.0
+    """The time of each GPU kernel, weighted by how far it may be off."""
 
 
 def execute(phase: GraphPhase, activity: Activity, machine: Machine, model: GpuModel | None = None) -> Execution:
@@ -58,7 +61,7 @@ def _moves_data(graph: Graph) -> bool:
 @by_identity(2048)
 def _on_cpu(graph: Graph, activity: Activity, cpu: Cpu, cores: float, calibration: Calibration | None) -> Execution:
     schedule, costs = schedule_of(graph, activity), cpu_call_costs(graph, cpu, cores, calibration)
-    host = dispatch_seconds(graph, activity, cpu, calibration) + _op_seconds(schedule, costs)
+    host = dispatch_seconds(graph, activity, cpu, calibration) + schedule.per_op(costs.seconds)
     weights = schedule.call_weights
     timeline = Timeline.of(schedule, host, np.zeros_like(host))
     return Execution(timeline, float(weights @ costs.compute), float(weights @ costs.memory), 0.0)
@@ -75,12 +78,14 @@ def _on_gpu(
     model: GpuModel,
 ) -> Execution:
     graph, schedule = phase.graph, schedule_of(phase.graph, activity)
-    costs, link = _gpu_calls(phase, gpu, calibration, model)
-    driver = driver_seconds(graph, activity, model.driver) / cpu.scalar_speed
+    costs, link, doubt = _gpu_calls(phase, gpu, calibration, model)
+    driver = (
+        driver_seconds(graph, activity, model.driver) / cpu.scalar_speed / (calibration.cpu.host if calibration else 1)
+    )
     host = (dispatch_seconds(graph, activity, cpu, calibration) + driver) * ~schedule.replayed
-    device = _op_seconds(schedule, costs._replace(launch=costs.launch + link))
+    device = schedule.per_op(costs.seconds + link)
     if schedule.uses_host_kernels:
-        host += _op_seconds(schedule, cpu_call_costs(graph, cpu, cores, calibration)) * schedule.on_host
+        host += schedule.per_op(cpu_call_costs(graph, cpu, cores, calibration).seconds) * schedule.on_host
         device *= ~schedule.on_host | (schedule.per_op(link) > 0)
     batch_rate = link_bytes_per_second(gpu, model, pinned=_pins_batches(phase))
     unrecorded = 0.0 if _moves_data(graph) else sent_bytes(graph, activity) / batch_rate
@@ -92,18 +97,15 @@ def _on_gpu(
         float(weights @ costs.compute),
         float(weights @ costs.memory),
         float(schedule.call_weights @ link) + unrecorded,
+        float(weights @ doubt),
     )
-
-
-def _op_seconds(schedule: Schedule, costs: KernelCosts) -> Floats:
-    return schedule.per_op(costs.launch + costs.compute + costs.memory)
 
 
 @by_identity(2048)
 def _gpu_calls(
     phase: GraphPhase, gpu: Gpu, calibration: Calibration | None, model: GpuModel
-) -> tuple[KernelCosts, Floats]:
-    """Each call's costs on the GPU, and its seconds on the host link."""
+) -> tuple[KernelCosts, Floats, Floats]:
+    """Each call's costs on the GPU, its seconds on the host link, and its seconds of doubt."""
     table = kernel_table(phase.graph)
     costs = gpu_costs(
         table,
@@ -116,7 +118,13 @@ def _gpu_calls(
     pinned, pageable = (link_bytes_per_second(gpu, model, pinned=pinned) for pinned in (True, False))
     rate = np.where(_pinned_calls(phase.graph) | _pins_batches(phase), pinned, pageable)
     link = table.per_call(table.moved_bytes * table.among(Family.TRANSFER)) / rate
-    return KernelCosts(*map(table.per_call, costs)), link
+    doubt = costs.seconds * doubts(_kinds(phase.graph, phase.tf32_matmul), model.doubts)
+    return KernelCosts(*map(table.per_call, costs)), link, table.per_call(doubt)
+
+
+@by_identity(64)
+def _kinds(graph: Graph, tf32_matmul: bool) -> Indices:
+    return kinds_of(kernel_table(graph), tf32_matmul)
 
 
 @by_identity(64)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dryfit.hardware.specs import Machine
 from dryfit.predict.constants import constants
+from dryfit.predict.cpu_constants import cpu_constants
 from dryfit.predict.execution import Execution
 from dryfit.predict.intake import Fetches, Intake
 from dryfit.predict.table import Floats
@@ -39,7 +40,7 @@ class Host:
         """The cores' worth of work that this many busy threads do."""
         cores = self.machine.cores
         siblings = max(min(threads, self.machine.vcpus) - cores, 0)
-        return min(threads, cores) + siblings * constants().cpu.scaling.hyperthread_worth
+        return min(threads, cores) + siblings * cpu_constants().threads.hyperthread_worth
 
     def thread_worth(self, threads: float) -> float:
         return self.cores_worth(threads) / threads
@@ -64,7 +65,8 @@ class Pipeline:
     @cached_property
     def fed_seconds(self) -> float:
         """If input cost nothing."""
-        return max(self.execution.timeline.unhindered_seconds - self.execution.link_seconds, self._host_seconds)
+        timeline = self.execution.timeline
+        return max(timeline.unhindered_seconds - self.execution.link_seconds, timeline.host_seconds)
 
     def feeding(self) -> Feeding:
         idle_fraction = max(1 - self.fed_seconds / self.seconds, 0.0) if self.seconds else 0.0
@@ -176,7 +178,3 @@ class Pipeline:
     @property
     def _repeats(self) -> Floats:
         return self.execution.timeline.schedule.stretch_repeats
-
-    @property
-    def _host_seconds(self) -> float:
-        return float(self._repeats @ self.execution.timeline.host)

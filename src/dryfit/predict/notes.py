@@ -1,7 +1,6 @@
 """What a reader of an estimate should know about this machine in particular."""
 
 from dryfit.hardware.specs import Machine
-from dryfit.predict.constants import constants
 from dryfit.predict.gpu.attention import has_flash
 from dryfit.predict.kernels.kernel import PRODUCTS, Family
 from dryfit.predict.memo import by_identity
@@ -28,9 +27,9 @@ def _notes(graph: Graph, machine: Machine) -> list[str]:
 
 
 def _fate(precision: str, machine: Machine) -> str:
-    if precision == "fp16" and not machine.gpu:
-        return f"are costed at 1/{constants().cpu.kernels.emulated_fp16_slowdown:g} of the fp32 rate; use fp32 there"
-    rate = "fp16" if precision == "fp8" and machine.gpu and "fp16" in machine.gpu.tflops else "fp32"
+    if not machine.gpu:
+        return "are emulated, and slower than in fp32; use fp32 there"
+    rate = "fp16" if precision == "fp8" and "fp16" in machine.gpu.tflops else "fp32"
     return f"are costed at the {rate} rate; they may run slower or fail"
 
 
@@ -38,4 +37,6 @@ def _fate(precision: str, machine: Machine) -> str:
 def _demands(graph: Graph) -> tuple[list[str], bool]:
     table = kernel_table(graph)
     used = {PRECISIONS[index] for index in table.precision[table.among(*PRODUCTS)].tolist()}
-    return sorted(used - {"fp32", "fp64"}), bool(table.among(Family.FLASH_ATTENTION, Family.CUDNN_ATTENTION).any())
+    return sorted(used - {"fp32", "fp64", "int8"}), bool(
+        table.among(Family.FLASH_ATTENTION, Family.CUDNN_ATTENTION).any()
+    )

@@ -20,6 +20,7 @@ class Schedule:
     calls: int
     """How many distinct calls the graph has."""
     call: Indices
+    scope: Indices
     on_host: Mask
     compiled: Mask
     replayed: Mask
@@ -76,6 +77,7 @@ def schedule_of(graph: Graph, activity: Activity) -> Schedule:
     return Schedule(
         len(graph.calls),
         call,
+        scope,
         on_host,
         compiled,
         replayed,

@@ -17,12 +17,12 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-PRECISIONS = ("fp32", "fp64", "fp16", "bf16", "fp8")
-ELEMENT_BYTES = (4, 8, 2, 2, 1)
-_PRECISION_OF = {"float64": "fp64", "complex128": "fp64", "float16": "fp16", "bfloat16": "bf16"}
+PRECISIONS = ("fp32", "fp64", "fp16", "bf16", "fp8", "int8")
+ELEMENT_BYTES = (4, 8, 2, 2, 1, 1)
+_PRECISION_OF = {"float64": "fp64", "complex128": "fp64", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 # DEFAULT_MMAP_THRESHOLD_MAX: glibc maps larger blocks afresh every time.
 _MMAP_THRESHOLD_BYTES = 32 << 20
-_COLUMNS, _LABELS = 20, 5
+_COLUMNS, _LABELS = 20, 6
 _USUAL_ROUTINES = {
     Family.ELEMENTWISE: Routine.VECTORISED,
     Family.STRIDED: Routine.TRANSPOSING,
@@ -38,7 +38,7 @@ _USUAL_ROUTINES = {
 
 
 def _precision_index(dtype: str) -> int:
-    """Integers, booleans and complex64 go at the rate of fp32."""
+    """Other integers, booleans and complex64 go at the rate of fp32."""
     return PRECISIONS.index("fp8" if dtype.startswith("float8") else _PRECISION_OF.get(dtype, "fp32"))
 
 
@@ -48,6 +48,10 @@ class KernelCosts(NamedTuple):
     launch: Floats
     compute: Floats
     memory: Floats
+
+    @property
+    def seconds(self) -> Floats:
+        return self.launch + self.compute + self.memory
 
     @classmethod
     def overlapping(cls, launch: Floats, compute: Floats, memory: Floats) -> "KernelCosts":
@@ -69,6 +73,7 @@ class KernelTable:
     """Into ``PRECISIONS``."""
     routine: Indices
     gradient: Indices
+    prefers_cudnn: Indices
     moved_bytes: Floats
     flops: Floats
     launches: Floats
@@ -77,7 +82,6 @@ class KernelTable:
     depth: Floats
     batch: Floats
     relayout_bytes: Floats
-    workspace_bytes: Floats
     alignment_bytes: Floats
     elements: Floats
     blocks: Floats
@@ -114,24 +118,29 @@ def kernel_table(graph: Graph) -> KernelTable:
 
 
 def tabulate(calls: Sequence[Call]) -> KernelTable:
-    found = [modelled_kernels(call) for call in calls]
-    unmodelled = {call.name for call, kernels in zip(calls, found, strict=True) if kernels is None}
-    rows = [
-        _row(index, kernel, 0 if position else _fresh_bytes(call))
-        for index, (call, kernels) in enumerate(zip(calls, found, strict=True))
-        for position, kernel in enumerate(kernels_by_bytes(call) if kernels is None else kernels)
-    ]
+    found = [_rows(call) for call in calls]
+    unmodelled = {call.name for call, (_, modelled) in zip(calls, found, strict=True) if not modelled}
+    rows = [(index, *row) for index, (rows, _) in enumerate(found) for row in rows]
     columns = np.array(rows, np.float64).reshape(-1, _COLUMNS).T.copy()
     return KernelTable(len(calls), tuple(sorted(unmodelled)), *columns[:_LABELS].astype(np.intp), *columns[_LABELS:])
 
 
-def _row(call: int, kernel: Kernel, fresh_bytes: int) -> tuple[float, ...]:
+# An edited graph keeps most of its calls.
+@by_identity(32_768)
+def _rows(call: Call) -> tuple[list[tuple[float, ...]], bool]:
+    """And whether a rule knows the call."""
+    modelled = modelled_kernels(call)
+    kernels = kernels_by_bytes(call) if modelled is None else modelled
+    return [_row(each, 0 if at else _fresh_bytes(call)) for at, each in enumerate(kernels)], modelled is not None
+
+
+def _row(kernel: Kernel, fresh_bytes: int) -> tuple[float, ...]:
     precision = _precision_index(kernel.dtype)
     routine = _USUAL_ROUTINES.get(kernel.family, Routine.PRODUCT) if kernel.routine is None else kernel.routine
     elements = kernel.elements or kernel.moved_bytes / ELEMENT_BYTES[precision] / 2
-    labels = call, kernel.family, precision, routine, kernel.gradient
+    labels = kernel.family, precision, routine, kernel.gradient, kernel.prefers_cudnn
     work = kernel.moved_bytes, kernel.flops, kernel.launches, *kernel.product
-    layout = kernel.relayout_bytes, kernel.workspace_bytes, kernel.alignment_bytes
+    layout = kernel.relayout_bytes, kernel.alignment_bytes
     return *labels, *work, *layout, elements, kernel.blocks, kernel.cold_bytes, kernel.padding, fresh_bytes
 
 

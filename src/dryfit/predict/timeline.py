@@ -31,10 +31,18 @@ class Timeline:
     def unhindered_seconds(self) -> float:
         return self.seconds(np.zeros_like(self.host))
 
+    @cached_property
+    def host_seconds(self) -> float:
+        return float(self.schedule.stretch_repeats @ self.host)
+
+    @cached_property
+    def device_seconds(self) -> float:
+        return float(self.schedule.stretch_repeats @ self.device)
+
     def seconds(self, host_work: Floats) -> float:
         """The time of all repeats, in steady state, with this much host work ahead of each stretch."""
         repeats, host = self.schedule.stretch_repeats, self.host + host_work
-        busiest = max(float(repeats @ host), float(repeats @ self.device))
+        busiest = max(float(repeats @ host), self.device_seconds)
         if not self.schedule.ends_in_sync.any():
             return busiest
         return max(busiest, float(repeats @ (self.device + self._device_waits(host_work))))

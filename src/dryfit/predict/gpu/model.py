@@ -18,6 +18,8 @@ class Generation(Constants, frozen=True):
 
     since_capability: tuple[int, int] | None = None
     """``None`` for other vendors, whose generations go by the name of their architecture."""
+    measured: bool = True
+    """Some card of it was in the fit."""
     memory_share: float = 0.9
     """Of the data sheet's bandwidth, for a plain copy."""
     fp32_share: float = 0.9
@@ -28,6 +30,8 @@ class Generation(Constants, frozen=True):
     """Both are what the power limit sustains where each multiprocessor may draw 3 W. The second is for fp16."""
     tile_bytes_per_cycle: float = 40.0
     """How fast a product's tiles are fed from L2."""
+    batched_fp32_side: int = 1
+    """cuBLAS has no smaller tile for batches of fp32 products."""
     issue_speed: float = 1.0
     """How fast it gets through a routine's cycles, with the A100 as 1."""
     convolution_share: float = 1.0
@@ -69,6 +73,8 @@ class Products(Constants, frozen=True):
     """Starting a tile and storing it cost as much as this much more depth."""
     split_depth: float
     """The least depth that a block gets when a product is split along it."""
+    start_seconds: float
+    """Filling the pipelines of the first wave, and draining those of the last."""
     idle_wave_share: float
     """How much of the last wave's unused room is lost."""
     unaligned_bytes_per_cycle: float
@@ -80,11 +86,13 @@ class Products(Constants, frozen=True):
 class Convolutions(Constants, frozen=True):
     plain_share: float
     winograd_speedup: float
-    """On plain cores: what the transforms leave of the 2.25 to 4 times fewer multiplications."""
+    tensor_winograd_speedup: float
+    """On plain cores and on tensor cores: what the transforms leave of the 2.25 to 4 times fewer multiplications."""
     input_gradient_share: float
     weight_gradient_share: float
     grouped_share: float
-    """These three are of the rate of a dense forward convolution."""
+    grouped_gradient_share: float
+    """These four are of the rate of a dense forward convolution."""
 
 
 class Attention(Constants, frozen=True):
@@ -94,8 +102,8 @@ class Attention(Constants, frozen=True):
     backward_share: float
     score_cycles: float
     """Scaling, masking and exponentiating one score."""
-    start_keys: float
-    """Loading a block of queries and storing its result cost as much as this many more keys."""
+    block_cycles: float
+    """Loading a block of queries and storing its result."""
 
 
 class Driver(Constants, frozen=True):
@@ -110,14 +118,33 @@ class Driver(Constants, frozen=True):
     pageable_gb_per_second: float
 
 
+class KernelDoubts(Constants, frozen=True):
+    """Each is the logarithm of the factor within which nine steps in ten fall, if made of that kind alone."""
+
+    fp32_products: float
+    tensor_products: float
+    convolutions: float
+    narrow_convolutions: float
+    attention: float
+    plain_sweeps: float
+    other_sweeps: float
+    generated: float
+    unmeasured: float
+
+
 class GpuModel(Constants, frozen=True):
     kernels: Kernels
     products: Products
     convolutions: Convolutions
     attention: Attention
     driver: Driver
+    doubts: KernelDoubts
+    host_doubt: float
+    """The same for time in which the GPU waits for the host."""
     routines: dict[str, RoutineCost]
     generations: dict[str, Generation]
+    geforce: GpuCalibration = GpuCalibration()
+    """How GeForce cards differ from the rest of their generation: they spend no bandwidth on ECC, and boost further."""
     devices: dict[str, GpuCalibration] = {}
     """For each card that was in the fit, how it differs from its generation."""
 

@@ -16,14 +16,18 @@ def product_seconds(table: KernelTable, on_tensor_cores: Mask, rates: Rates, mod
     seconds = _best_tiling(table, on_tensor_cores, rates, model) / _library_share(table, on_tensor_cores, rates, model)
     # Groups too narrow to fill a tile have kernels of their own.
     direct = issue_seconds(Routine.NARROW_GROUPS, table.elements, table.flops, 0, rates, model)
-    return np.where(grouped, np.minimum(seconds / model.convolutions.grouped_share, direct), seconds)
+    shares = np.where(table.gradient > 0, model.convolutions.grouped_gradient_share, model.convolutions.grouped_share)
+    return np.where(grouped, np.minimum(seconds / shares, direct), seconds)
 
 
 def _library_share(table: KernelTable, on_tensor_cores: Mask, rates: Rates, model: GpuModel) -> Floats:
     shares = model.convolutions
     plain = shares.plain_share * np.where(table.among(Family.WINOGRAD), shares.winograd_speedup, 1)
+    tensor = rates.generation.convolution_share * np.where(
+        table.among(Family.WINOGRAD), shares.tensor_winograd_speedup, 1
+    )
     direction = np.array([1, shares.input_gradient_share, shares.weight_gradient_share])[table.gradient]
-    convolution = np.where(on_tensor_cores, rates.generation.convolution_share, plain) * direction
+    convolution = np.where(on_tensor_cores, tensor, plain) * direction
     return np.where(table.among(*CONVOLUTIONS), convolution, 1)
 
 
@@ -35,6 +39,9 @@ def _best_tiling(table: KernelTable, on_tensor_cores: Mask, rates: Rates, model:
     """
     tiling, count = model.products, rates.multiprocessors
     longer, shorter = np.maximum(table.rows, table.columns), np.minimum(table.rows, table.columns)
+    batched_fp32 = table.among(Family.MATMUL) & (table.batch > 1) & ~on_tensor_cores
+    least_side = np.where(batched_fp32, rates.generation.batched_fp32_side, 1)
+    longer, shorter = (np.ceil(side / least_side) * least_side for side in (longer, shorter))
     depth = np.maximum(table.depth * np.where(on_tensor_cores, table.padding, 1), 1)
     height, width = np.array(tiling.tiles, np.float64).T[:, :, np.newaxis]
     tiles = np.maximum(np.ceil(longer / height) * np.ceil(shorter / width) * table.batch, 1)
@@ -45,7 +52,7 @@ def _best_tiling(table: KernelTable, on_tensor_cores: Mask, rates: Rates, model:
     per_product, per_operand = _step_seconds(table, on_tensor_cores, rates, model)
     multiplying, loading = height * width * per_product, (height + width) * per_operand
     seconds: Floats = (waves * steps * np.sqrt(multiplying * multiplying + loading * loading)).min(axis=0)
-    return seconds
+    return seconds + tiling.start_seconds
 
 
 def _step_seconds(table: KernelTable, on_tensor_cores: Mask, rates: Rates, model: GpuModel) -> tuple[Floats, Floats]:

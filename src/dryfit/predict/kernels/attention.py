@@ -1,6 +1,7 @@
 """Fused attention, which never writes the matrix of scores to memory."""
 
 import math
+from typing import Any
 
 from dryfit.predict.kernels.kernel import Family, Gradient, Kernel, Product, Rule, argument, aten, multiply, total_bytes
 from dryfit.records.graph import Call, Operand
@@ -15,9 +16,10 @@ def _attention(family: Family) -> Rule:
     def rule(call: Call) -> list[Kernel]:
         query, key, value = (argument(call, name) for name in ("query", "key", "value"))
         *heads, queries, width = query.shape
-        keys = _keys_per_query(queries, key.shape[-2], bool(call.attributes.get("is_causal")))
+        keys = _keys_per_query(queries, key.shape[-2], call.attributes)
         product = Product(queries, keys, width + value.shape[-1], math.prod(heads))
         kernel = Kernel(family, query.dtype, total_bytes(call.inputs + call.outputs), product.flops, 1, product)
+        kernel = kernel._replace(prefers_cudnn=bool(call.attributes.get("cudnn_preferred")))
         if 2 * queries < key.shape[-2]:
             kernel = kernel._replace(cold_bytes=total_bytes((key, value)))
         return _backward(kernel, query) if call.name.endswith("_backward") else [kernel]
@@ -25,9 +27,11 @@ def _attention(family: Family) -> Rule:
     return rule
 
 
-def _keys_per_query(queries: int, keys: int, causal: bool) -> float:
-    """The mean, under a mask that lets query i see keys 0 to i."""
-    if not causal or not queries:
+def _keys_per_query(queries: int, keys: int, attributes: dict[str, Any]) -> float:
+    """The mean. A causal mask lets query i see keys 0 to i, and the dry run counts for any other."""
+    if "keys_per_query" in attributes:
+        return min(float(attributes["keys_per_query"]) + _BLOCK / 2, keys)
+    if not attributes.get("is_causal") or not queries:
         return keys
     diagonal = min(queries, keys)
     visible = (diagonal * (diagonal + _BLOCK) / 2 + (queries - diagonal) * keys) / queries
@@ -38,9 +42,7 @@ def _backward(kernel: Kernel, query: Operand) -> list[Kernel]:
     """The queries' gradient is summed in an fp32 buffer, which one kernel clears and another converts."""
     accumulator_bytes = 4 * query.elements
     return [
-        kernel._replace(
-            flops=kernel.flops * _BACKWARD_WORK, gradient=Gradient.OF_INPUT, workspace_bytes=accumulator_bytes
-        ),
+        kernel._replace(flops=kernel.flops * _BACKWARD_WORK, gradient=Gradient.OF_INPUT),
         Kernel(Family.ELEMENTWISE, query.dtype, accumulator_bytes + query.distinct_bytes, launches=2),
     ]
 

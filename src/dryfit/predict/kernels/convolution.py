@@ -7,8 +7,10 @@ from dryfit.predict.kernels.kernel import Family, Gradient, Kernel, Product, arg
 from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import Call, Operand
 
-# Tensor cores load 16 bytes of channels at a time.
+# Tensor cores load 16 bytes of channels at a time. Images whose channels do not come to a multiple are padded first.
 _CHANNEL_BYTES = 16
+# Each tap of a filter takes whole steps through a tile's depth, except in the kernels made for a first layer.
+_TILE_DEPTH_BYTES, _FEW_CHANNELS = 64, 4
 # From check_cudnn_depthwise_workload_with_filter in ATen's Convolution.cpp.
 _CUDNN_DEPTHWISE_SIDES, _CUDNN_DEPTHWISE_LEAST_WIDTH = (1, 3, 5), 7
 
@@ -62,15 +64,19 @@ class _Convolution(NamedTuple):
             return kernel._replace(routine=self._depthwise_routine(gradient))
         # A 1 by 1 filter is a plain matrix product in either layout.
         pointwise = self.unit_stride and math.prod(self.weight.shape[2:]) == 1 and gradient == Gradient.NONE
-        relayout_bytes = 0 if self._channels_last or pointwise else moved_bytes
+        relayout_bytes = 0 if pointwise else moved_bytes
+        if self._channels_last:
+            images = self.image, self.result
+            relayout_bytes = total_bytes(
+                [each for each in images if each.shape[1] * each.element_bytes % _CHANNEL_BYTES]
+            )
         winograd = self.unit_stride and self.groups == 1 and self.weight.shape[2:] == (3, 3)
         summed = self.weight.shape[0] // self.groups if gradient == Gradient.OF_INPUT else self.weight.shape[1]
-        step = _CHANNEL_BYTES // self.weight.element_bytes
+        step = (_CHANNEL_BYTES if summed <= _FEW_CHANNELS else _TILE_DEPTH_BYTES) // self.weight.element_bytes
         return kernel._replace(
             family=Family.WINOGRAD if winograd else Family.CONVOLUTION,
             product=product,
             relayout_bytes=relayout_bytes,
-            workspace_bytes=relayout_bytes,
             cold_bytes=self.weight.distinct_bytes,
             padding=math.ceil(summed / step) * step / summed,
             gradient=gradient,

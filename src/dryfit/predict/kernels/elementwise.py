@@ -33,7 +33,14 @@ def _routine(call: Call) -> Routine:
         return Routine.TRANSPOSING
     if len(full) < len(operands) or len({_dense_order(operand) for operand in full}) > 1:
         return Routine.INDEXED
-    return Routine.CASTING if len({operand.dtype for operand in full} - {"bool"}) > 1 else Routine.VECTORISED
+    mixes_types = len({operand.dtype for operand in full} - {"bool"}) > 1
+    return Routine.CASTING if mixes_types and not _narrows_fp32(call) else Routine.VECTORISED
+
+
+def _narrows_fp32(call: Call) -> bool:
+    """ATen's Copy.cu has vectorised kernels for these two casts."""
+    is_cast = call.name in ("aten._to_copy", "aten.copy_") and call.inputs[-1].dtype == "float32"
+    return is_cast and call.outputs[0].dtype in ("float16", "bfloat16")
 
 
 def _dense_order(operand: Operand) -> tuple[int, ...]:

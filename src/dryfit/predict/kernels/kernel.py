@@ -76,8 +76,6 @@ class Kernel(NamedTuple):
     """The shape that a device cuts into tiles, for the families that multiply matrices."""
     relayout_bytes: float = 0
     """Tensors that must be copied into another layout and back before matrix units can take them."""
-    workspace_bytes: float = 0
-    """Scratch memory that a GPU library takes from the allocator during the call."""
     alignment_bytes: int = 16
     """Every row of the matrices starts on a multiple of this. Fast tensor-core kernels need 16."""
     routine: Routine | None = None
@@ -91,6 +89,8 @@ class Kernel(NamedTuple):
     padding: float = 1
     """How much deeper a product gets when its channels are rounded up to what tensor cores load."""
     gradient: Gradient = Gradient.NONE
+    prefers_cudnn: bool = False
+    """torch runs this attention with cuDNN, on the GPUs where that is faster."""
 
 
 Rule = Callable[[Call], Sequence[Kernel]]

@@ -13,6 +13,10 @@ _NORM_FLOPS = 8
 _WARP_ROW_ELEMENTS, _WARP_ROW_BYTES = 2048, 8192
 # A longer row is read three times, for its maximum, its sum and the result, unless shared memory holds it.
 _SHARED_ROW_BYTES = 48 << 10
+# Layer norm reads a row twice. The second time it is still in L1, if each resident block's row is this small.
+_CACHED_ROW_BYTES = 10 << 10
+# Combining threads' partial results costs as much as reading this many more elements.
+_RESULT_ELEMENTS = 16
 
 
 def reduction(call: Call) -> list[Kernel]:
@@ -20,7 +24,8 @@ def reduction(call: Call) -> list[Kernel]:
     if axes in (None, [], ()) or not source.shape:
         return [sweep(call, Family.REDUCTION)]
     along_rows = any(source.strides[axis] == 1 for axis in ([axes] if isinstance(axes, int) else axes))
-    return [sweep(call, Family.REDUCTION, routine=Routine.ROW_REDUCTION if along_rows else Routine.COLUMN_REDUCTION)]
+    kernel = sweep(call, Family.REDUCTION, routine=Routine.ROW_REDUCTION if along_rows else Routine.COLUMN_REDUCTION)
+    return [kernel._replace(elements=source.elements + _RESULT_ELEMENTS * call.outputs[0].elements)]
 
 
 def _softmax(call: Call) -> list[Kernel]:
@@ -44,8 +49,10 @@ def _layer_norm(call: Call) -> list[Kernel]:
     """The weights' gradients take a pass of their own."""
     passes = 2 if call.name.endswith("_backward") and any(call.attributes["output_mask"][1:]) else 1
     kernel = sweep(call, Family.REDUCTION, _NORM_FLOPS, passes, passes, Routine.LAYER_NORM)
-    rows = call.inputs[0].elements / math.prod(call.attributes["normalized_shape"])
-    return [kernel._replace(elements=call.inputs[0].elements, blocks=rows / passes)]
+    source, width = call.inputs[0], math.prod(call.attributes["normalized_shape"])
+    if width * source.element_bytes > _CACHED_ROW_BYTES:
+        kernel = kernel._replace(moved_bytes=kernel.moved_bytes + source.distinct_bytes / passes)
+    return [kernel._replace(elements=source.elements, blocks=source.elements / width / passes)]
 
 
 def _group_norm(call: Call) -> list[Kernel]:

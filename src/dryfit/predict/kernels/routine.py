@@ -31,6 +31,8 @@ class Routine(IntEnum):
     WINDOW = auto()
     WINDOW_LAST = auto()
     WINDOW_GRADIENT = auto()
+    PLANE_LOOP = auto()
+    """Interpolation, where a thread makes one pixel of every channel of every image in turn."""
     DEPTHWISE = auto()
     DEPTHWISE_LAST = auto()
     DEPTHWISE_GRADIENT = auto()
