@@ -235,7 +235,3 @@ def _with_values(lines: Iterable[str], values: Values) -> Iterable[str]:
             rounded = float(f"{values[f'{section}.{entry[1]}']:.3g}")
             line = f"{entry[1]} = {rounded}{line[entry.end() :]}"
         yield line
-
-
-if __name__ == "__main__":
-    fit(Path(sys.argv[1]))

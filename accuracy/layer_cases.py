@@ -28,7 +28,5 @@ def layer_cases(folder: Path) -> Iterator[StepCase]:
             dtype = sizes.get("dtype", "float32").removeprefix("torch.")
             trains = row["mode"] == "full"
             arguments = row["op"], f"--rows={tokens}", f"--width={width}", f"--dtype={dtype}", *["--backward"] * trains
-            seconds = float(row["median"]) / 1e3
-            yield StepCase(
-                _TABLE, "layer", trains, row["op"], "layers", arguments, machine_of(row), False, seconds, row
-            )
+            machine, seconds = machine_of(row), float(row["median"]) / 1e3
+            yield StepCase(_TABLE, "layer", trains, row["op"], "layers", arguments, machine, False, seconds, row)

@@ -28,9 +28,6 @@ class MemoryScore(NamedTuple):
     def reserved_error(self) -> float | None:
         return _error(self.predicted.peak_reserved_bytes, self.case.reserved_bytes)
 
-    @property
-    def name(self) -> str:
-        return f"{' '.join(self.case.arguments)} on {self.case.machine.id}"
 
 
 def memory_scores(cases: Iterable[MemoryCase]) -> Iterator[MemoryScore]:
@@ -38,3 +35,7 @@ def memory_scores(cases: Iterable[MemoryCase]) -> Iterator[MemoryScore]:
         workload, capture = captured(case.job, case.arguments, case.machine.gpu)
         if case.is_comparable(capture.phases[0]):
             yield MemoryScore(case, estimate(workload, capture, case.machine))
+
+
+def _error(predicted: int, measured: int | None) -> float | None:
+    return predicted / measured - 1 if measured else None

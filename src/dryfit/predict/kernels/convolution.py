@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from dryfit.predict.kernels.copies import dense_copies
 from dryfit.predict.kernels.kernel import Family, Gradient, Kernel, Product, argument, aten, total_bytes
 from dryfit.predict.kernels.routine import Routine
 from dryfit.records.graph import Call, Operand
@@ -13,6 +14,8 @@ _CHANNEL_BYTES = 16
 _TILE_DEPTH_BYTES, _FEW_CHANNELS = 64, 4
 # From check_cudnn_depthwise_workload_with_filter in ATen's Convolution.cpp.
 _CUDNN_DEPTHWISE_SIDES, _CUDNN_DEPTHWISE_LEAST_WIDTH = (1, 3, 5), 7
+# For wider filters cuDNN has only a general kernel, which is taken to be like torch's own.
+_WIDEST_TUNED_DEPTHWISE = 7
 
 
 class _Convolution(NamedTuple):
@@ -23,6 +26,8 @@ class _Convolution(NamedTuple):
     result: Operand
     groups: int
     unit_stride: bool
+    laid_out_like: Operand
+    """What the library made. A gradient may arrive in any layout."""
 
     @property
     def filter_product(self) -> Product:
@@ -35,7 +40,7 @@ class _Convolution(NamedTuple):
 
     @property
     def by_cudnn(self) -> bool:
-        if not self.is_depthwise or self._channels_last:
+        if not self.is_depthwise or self.channels_last:
             return True
         *_, height, width = self.weight.shape
         fits = (
@@ -65,7 +70,7 @@ class _Convolution(NamedTuple):
         # A 1 by 1 filter is a plain matrix product in either layout.
         pointwise = self.unit_stride and math.prod(self.weight.shape[2:]) == 1 and gradient == Gradient.NONE
         relayout_bytes = 0 if pointwise else moved_bytes
-        if self._channels_last:
+        if self.channels_last:
             images = self.image, self.result
             relayout_bytes = total_bytes(
                 [each for each in images if each.shape[1] * each.element_bytes % _CHANNEL_BYTES]
@@ -83,15 +88,15 @@ class _Convolution(NamedTuple):
         )
 
     def _depthwise_routine(self, gradient: Gradient) -> Routine:
-        if self._channels_last:
+        if self.channels_last and max(self.weight.shape[2:]) <= _WIDEST_TUNED_DEPTHWISE:
             return Routine.DEPTHWISE_GRADIENT_LAST if gradient else Routine.DEPTHWISE_LAST
-        if self.by_cudnn:
+        if self.by_cudnn and not self.channels_last:
             return Routine.DEPTHWISE_GRADIENT if gradient else Routine.DEPTHWISE
         return Routine.TORCH_DEPTHWISE_GRADIENT if gradient else Routine.TORCH_DEPTHWISE
 
     @property
-    def _channels_last(self) -> bool:
-        return self.result.strides[1] == 1
+    def channels_last(self) -> bool:
+        return self.laid_out_like.strides[1] == 1
 
 
 def _forward(call: Call) -> list[Kernel]:
@@ -102,7 +107,7 @@ def _forward(call: Call) -> list[Kernel]:
         # torch adds the bias after cuDNN has run.
         moved_bytes = 2 * result.distinct_bytes
         kernels.append(Kernel(Family.ELEMENTWISE, result.dtype, moved_bytes, result.elements, routine=Routine.INDEXED))
-    return kernels
+    return kernels + dense_copies([argument(call, "input")], channels_last=convolution.channels_last)
 
 
 def _backward(call: Call) -> list[Kernel]:
@@ -111,14 +116,16 @@ def _backward(call: Call) -> list[Kernel]:
     for_input = convolution.forward() if call.attributes.get("transposed") else convolution.image_gradient()
     for_bias = Kernel(Family.REDUCTION, gradient.dtype, gradient.distinct_bytes, gradient.elements)
     kernels = (for_input, convolution.weight_gradient(), for_bias)
-    return [kernel for kernel, wanted in zip(kernels, call.attributes["output_mask"], strict=True) if wanted]
+    wanted = [kernel for kernel, asked in zip(kernels, call.attributes["output_mask"], strict=True) if asked]
+    return wanted + dense_copies((gradient, argument(call, "input")), channels_last=convolution.channels_last)
 
 
 def _convolution(call: Call, output: Operand) -> _Convolution:
     source = argument(call, "input")
     image, result = (output, source) if call.attributes.get("transposed") else (source, output)
+    made = next((each for each in call.outputs[:1] if each.shape in (image.shape, result.shape)), source)
     unit_stride = all(step == 1 for step in call.attributes["stride"])
-    return _Convolution(image, argument(call, "weight"), result, call.attributes["groups"], unit_stride)
+    return _Convolution(image, argument(call, "weight"), result, call.attributes["groups"], unit_stride, made)
 
 
 RULES = aten("convolution _convolution", _forward) | aten("convolution_backward", _backward)

@@ -2,10 +2,11 @@
 
 import math
 
+from dryfit.predict.kernels.copies import dense_copies
 from dryfit.predict.kernels.elementwise import TRANSCENDENTAL_FLOPS
 from dryfit.predict.kernels.kernel import Family, Kernel, aten, is_channels_last, largest, sweep, sweeping
 from dryfit.predict.kernels.routine import Routine
-from dryfit.records.graph import Call
+from dryfit.records.graph import Call, Operand
 
 # Mean, variance, centring, scaling and shifting.
 _NORM_FLOPS = 8
@@ -29,20 +30,28 @@ def reduction(call: Call) -> list[Kernel]:
 
 
 def _softmax(call: Call) -> list[Kernel]:
+    kernels = [_softmax_kernel(call), *dense_copies(call.inputs[:1])]
+    if call.name == "aten._softmax_backward_data":
+        # On a GPU, the gradient is first multiplied by the output.
+        kernels.append(sweep(call, Family.ELEMENTWISE))
+    return kernels
+
+
+def _softmax_kernel(call: Call) -> Kernel:
     source = call.inputs[0]
     flops_per_element = 4 if call.name == "aten._softmax_backward_data" else TRANSCENDENTAL_FLOPS
     kernel = sweep(call, Family.REDUCTION, flops_per_element, routine=Routine.COLUMN_REDUCTION)
     axis = call.attributes.get("dim")
     axis = -1 if axis is None else axis
-    if not source.shape or source.strides[axis] != 1:
-        return [kernel]
+    if not source.shape or math.prod(source.shape[axis:]) != source.shape[axis]:
+        return kernel
     width = source.shape[axis]
     rows, row_bytes = source.elements // width, width * source.element_bytes
     if width <= _WARP_ROW_ELEMENTS and row_bytes <= _WARP_ROW_BYTES:
-        return [kernel._replace(routine=Routine.WARP_SOFTMAX, elements=rows * 2 ** math.ceil(math.log2(width)))]
+        return kernel._replace(routine=Routine.WARP_SOFTMAX, elements=rows * 2 ** math.ceil(math.log2(width)))
     rereads = 0 if row_bytes <= _SHARED_ROW_BYTES else 1 if "backward" in call.name else 2
     moved_bytes = kernel.moved_bytes + rereads * source.distinct_bytes
-    return [kernel._replace(routine=Routine.BLOCK_SOFTMAX, moved_bytes=moved_bytes, blocks=rows)]
+    return kernel._replace(routine=Routine.BLOCK_SOFTMAX, moved_bytes=moved_bytes, blocks=rows)
 
 
 def _layer_norm(call: Call) -> list[Kernel]:
@@ -52,7 +61,10 @@ def _layer_norm(call: Call) -> list[Kernel]:
     source, width = call.inputs[0], math.prod(call.attributes["normalized_shape"])
     if width * source.element_bytes > _CACHED_ROW_BYTES:
         kernel = kernel._replace(moved_bytes=kernel.moved_bytes + source.distinct_bytes / passes)
-    return [kernel._replace(elements=source.elements, blocks=source.elements / width / passes)]
+    return [
+        kernel._replace(elements=source.elements, blocks=source.elements / width / passes),
+        *dense_copies(_like_first(call)),
+    ]
 
 
 def _group_norm(call: Call) -> list[Kernel]:
@@ -65,11 +77,21 @@ def _group_norm(call: Call) -> list[Kernel]:
 def _batch_norm(call: Call) -> list[Kernel]:
     image = call.inputs[0]
     last = is_channels_last(image) or len(image.shape) == 2
+    copies = dense_copies(_like_first(call), channels_last=last)
     if not call.attributes.get("training", "_no_" not in call.name):
-        return [sweep(call, Family.ELEMENTWISE, 2, routine=Routine.FROZEN_NORM_LAST if last else Routine.FROZEN_NORM)]
+        routine = Routine.FROZEN_NORM_LAST if last else Routine.FROZEN_NORM
+        return [sweep(call, Family.ELEMENTWISE, 2, routine=routine), *copies]
     kernel = sweep(call, Family.BATCH_NORM, _NORM_FLOPS, reads=2)
     kernel = kernel._replace(elements=kernel.moved_bytes / image.element_bytes / 2)
-    return [kernel._replace(routine=Routine.BATCH_NORM_LAST) if last else kernel._replace(blocks=image.shape[1])]
+    return [
+        kernel._replace(routine=Routine.BATCH_NORM_LAST) if last else kernel._replace(blocks=image.shape[1]),
+        *copies,
+    ]
+
+
+def _like_first(call: Call) -> list[Operand]:
+    """A norm's input and, in the backward pass, the gradient."""
+    return [each for each in call.inputs if each.shape == call.inputs[0].shape]
 
 
 RULES = {
