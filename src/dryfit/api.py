@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from dryfit.capture import collector
 from dryfit.errors import DryfitError
 from dryfit.hardware.calibration_file import stored_for
 from dryfit.hardware.local import local_machine
@@ -147,7 +148,8 @@ def _save_and_plan(workload: Workload, request: Request, save: Path | None, note
     # Saved first, so that a length that cannot be applied does not waste the dry run.
     if save:
         save_workload(workload, save)
-    return make_plan(workload, request, notes)
+    with collector.paused():
+        return make_plan(workload, request, notes)
 
 
 def _invocation(

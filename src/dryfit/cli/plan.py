@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from dryfit.capture import collector
 from dryfit.cli import terminal
 from dryfit.cli.arguments import ScriptParser
 
@@ -19,7 +20,14 @@ _TELLTALE_OPTIONS = ("--on", "--budget", "--deadline", "--allow-network")
 
 
 def run(words: Sequence[str]) -> None:
-    options, job = _parse(words)
+    collector.relax()
+    try:
+        _plan(*_parse(words))
+    finally:
+        collector.resume()
+
+
+def _plan(options: argparse.Namespace, job: Sequence[str]) -> None:
     from dryfit import api
 
     to_standard_output = options.json == terminal.STANDARD_OUTPUT

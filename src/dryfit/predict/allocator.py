@@ -5,7 +5,7 @@ The sizes are those of c10/core/AllocatorConfig.h, and the rules those of c10/cu
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,54 +70,57 @@ class Pool:
         self._free: list[int] = []
         self._free_end_of: dict[int, int] = {}
         self._free_start_of: dict[int, int] = {}
+        self._best_fit: Callable[[list[int], int], int] = bisect_left
 
     def replay(self, events: Iterable[tuple[int, int]], optional: Container[int] = ()) -> "Pool":
         """Each event is a request's number and its size. ``optional`` ones go without if there is no room."""
-        blocks = self.blocks
+        # Planning spends more time in this loop than anywhere else, so the common path makes few calls.
+        blocks, free, end_of, start_of = self.blocks, self._free, self._free_end_of, self._free_start_of
+        best_fit, release, limits_splits = self._best_fit, self._release, self._oversize_bytes < math.inf
+        least_rest_bytes = MIN_BLOCK_BYTES if self._always_splits else SMALL_BYTES + 1
+        unsplit_from_bytes = math.inf if self._always_splits else self._oversize_bytes
         for request, size in events:
-            if size > 0:
-                if found := self._cached(size) or self._fresh(size, request in optional):
-                    blocks[request] = self._split(*found, size)
-            elif size == EMPTY_THE_CACHE:
-                self._empty()
-            elif request in blocks:
-                self._release(*blocks[request])
+            if size <= 0:
+                if size == EMPTY_THE_CACHE:
+                    self._empty()
+                elif request in blocks:
+                    release(blocks[request])
+                continue
+            position = best_fit(free, size << _ADDRESS_BITS)
+            if position < len(free) and (not limits_splits or self._may_take(free[position] >> _ADDRESS_BITS, size)):
+                start = free.pop(position) & _ADDRESS_MASK
+                end = end_of.pop(start)
+                del start_of[end]
+            elif fresh := self._fresh(size, request in optional):
+                start, end = fresh
+            else:
+                continue
+            if end - (cut := start + size) >= least_rest_bytes and size < unsplit_from_bytes:
+                insort(free, (end - cut) << _ADDRESS_BITS | cut)
+                end_of[cut], start_of[end], end = end, cut, cut
+            blocks[request] = start, end
         return self
 
-    def _cached(self, size: int) -> Block | None:
-        position = self._best_fit(size)
-        if position == len(self._free):
-            return None
-        start = self._free[position] & _ADDRESS_MASK
-        end = self._free_end_of[start]
-        if end - start >= self._oversize_bytes and not self._takes_oversize(size, end - start):
-            return None
-        del self._free[position], self._free_end_of[start], self._free_start_of[end]
-        return start, end
+    def _may_take(self, block_bytes: int, size: int) -> bool:
+        """An oversize block is kept for a request of about its size."""
+        return (
+            block_bytes < self._oversize_bytes
+            or self._oversize_bytes <= size > block_bytes - self._oversize_slack_bytes
+        )
 
-    def _best_fit(self, size: int) -> int:
-        return bisect_left(self._free, size << _ADDRESS_BITS)
-
-    def _takes_oversize(self, size: int, block_bytes: int) -> bool:
-        return size >= self._oversize_bytes and block_bytes < size + self._oversize_slack_bytes
-
-    def _split(self, start: int, end: int, size: int) -> Block:
-        rest = end - start - size
-        if rest >= MIN_BLOCK_BYTES if self._always_splits else rest > SMALL_BYTES and size < self._oversize_bytes:
-            self._cache(start + size, end)
-            return start, start + size
-        return start, end
-
-    def _release(self, start: int, end: int) -> None:
-        if start in self._free_start_of:
-            start = self._take(self._free_start_of[start], start)[0]
-        if end in self._free_end_of:
-            end = self._take(end, self._free_end_of[end])[1]
-        self._cache(start, end)
-
-    def _cache(self, start: int, end: int) -> None:
-        insort(self._free, (end - start) << _ADDRESS_BITS | start)
-        self._free_end_of[start], self._free_start_of[end] = end, start
+    def _release(self, block: Block) -> None:
+        """It merges with any free neighbours."""
+        (start, end), free, end_of, start_of = block, self._free, self._free_end_of, self._free_start_of
+        if start in start_of:
+            before = start_of.pop(start)
+            del free[bisect_left(free, (start - before) << _ADDRESS_BITS | before)]
+            start = before
+        if end in end_of:
+            after = end_of.pop(end)
+            del free[bisect_left(free, (after - end) << _ADDRESS_BITS | end)]
+            end = after
+        insort(free, (end - start) << _ADDRESS_BITS | start)
+        end_of[start], start_of[end] = end, start
 
     def _take(self, start: int, end: int) -> Block:
         del self._free[bisect_left(self._free, (end - start) << _ADDRESS_BITS | start)]
@@ -128,10 +131,10 @@ class Pool:
         if not self._has_room(size):
             self.met_the_limit = True
             self._give_back_oversize(size)
-        if not self._has_room(size):
-            self._empty()
-        if optional and not self._has_room(size):
-            return None
+            if not self._has_room(size):
+                self._empty()
+            if optional and not self._has_room(size):
+                return None
         self._reserved_bytes += self._growth_bytes(size)
         self.peak_bytes = max(self.peak_bytes, self._reserved_bytes)
         return self._grow(size)
@@ -177,11 +180,12 @@ class ExpandablePool(Pool):
     def __init__(self, settings: AllocatorSettings, small: bool, limit_bytes: float) -> None:
         super().__init__(settings, small, limit_bytes)
         self._unmapped = {0: _ADDRESS_MASK}
+        self._best_fit = self._best_fit_by_reach
 
-    def _best_fit(self, size: int) -> int:
+    def _best_fit_by_reach(self, free: list[int], least: int) -> int:
         """A block that could grow counts as the size that it could reach, and so is kept for last."""
-        position = super()._best_fit(size)
-        while position + 1 < len(self._free) and self._reach(position + 1) < self._reach(position):
+        position = bisect_left(free, least)
+        while position + 1 < len(free) and self._reach(position + 1) < self._reach(position):
             position += 1
         return position
 
@@ -198,7 +202,7 @@ class ExpandablePool(Pool):
         for start, end in pages:
             if (unmapped_end := self._unmapped.pop(start)) > end:
                 self._unmapped[end] = unmapped_end
-            self._release(start, end)
+            self._release((start, end))
         return self._take(first, self._free_end_of[first])
 
     def _lowest_room(self, size: int) -> tuple[int, list[Block]]:
@@ -220,7 +224,7 @@ class ExpandablePool(Pool):
                 self._take(start, end)
                 for rest in ((start, first), (last, end)):
                     if rest[0] < rest[1]:
-                        self._cache(*rest)
+                        self._release(rest)
                 self._unmapped[first] = last
                 self._reserved_bytes -= last - first
         for start in sorted(self._unmapped, reverse=True):

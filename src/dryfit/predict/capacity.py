@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 from msgspec.structs import replace
 
 from dryfit.hardware.specs import Machine
 from dryfit.predict.batching.following import followed
+from dryfit.predict.columns import buffer_columns
 from dryfit.predict.edits.batch import with_batch
 from dryfit.predict.fusion import as_compiled
 from dryfit.predict.memory import live_peak_bytes, peaks
@@ -55,20 +57,16 @@ def largest_batch(capture: Capture, machine: Machine, usable_bytes: float) -> in
 
 def _extrapolated(resized: Resized, written: int) -> Resized:
     """Compiling again for each size is slow. Two sizes show how each of the compiler's buffers grows."""
-    capture, doubled = resized(written), resized(2 * written).phases[0].graph.buffers
+    capture = resized(written)
     (phase,) = capture.phases
-    if [each.allocated_at for each in doubled] != [each.allocated_at for each in phase.graph.buffers]:
+    small, large = (buffer_columns(each.phases[0].graph.buffers) for each in (capture, resized(2 * written)))
+    if not np.array_equal(small.allocated_at, large.allocated_at):
         return resized
-    growth = [large.size_bytes - small.size_bytes for small, large in zip(phase.graph.buffers, doubled, strict=True)]
 
     @cache
     def rough(samples: int) -> Capture:
-        buffers = tuple(
-            replace(each, size_bytes=max(each.size_bytes + added * (samples - written) // written, 0))
-            if added
-            else each
-            for each, added in zip(phase.graph.buffers, growth, strict=True)
-        )
+        added = (large.size_bytes - small.size_bytes) * (samples - written) // written
+        buffers = small.with_sizes(np.maximum(small.size_bytes + added, 0))
         return replace(capture, phases=(replace(phase, graph=replace(phase.graph, buffers=buffers)),))
 
     return rough

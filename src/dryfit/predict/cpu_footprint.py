@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dryfit.predict.columns import buffer_columns
 from dryfit.predict.cpu_loops.loop import MMAP_THRESHOLD_BYTES
 from dryfit.predict.memo import by_identity
 from dryfit.records.graph import Graph
@@ -26,15 +27,14 @@ def footprint_of(graph: Graph) -> Footprint:
     span = max(graph.spans, key=lambda span: span.repeats * (span.stop - span.start), default=None)
     if span is None or span.start == span.stop or not graph.buffers:
         return Footprint(0, 0)
-    sizes = np.array([buffer.size_bytes for buffer in graph.buffers], np.float64)
-    born = np.array([buffer.allocated_at for buffer in graph.buffers])
-    freed = np.array([buffer.freed_at for buffer in graph.buffers])
-    on_heap = sizes * (sizes < MMAP_THRESHOLD_BYTES)
+    buffers = buffer_columns(graph.buffers)
+    sizes, born, freed = buffers.size_bytes, buffers.allocated_at, buffers.freed_at
+    on_heap = np.where(sizes < MMAP_THRESHOLD_BYTES, sizes, 0.0)
     live, heap = (
         np.cumsum(np.bincount(born, each, span.stop)[: span.stop] - np.bincount(freed, each, span.stop)[: span.stop])
         for each in (sizes, on_heap)
     )
-    taken = on_heap @ ((span.start <= born) & (born < span.stop))
+    taken = on_heap[(span.start <= born) & (born < span.stop)].sum()
     growth = np.ptp(heap[span.start :])
     return Footprint(float(live[span.start :].max()), _loose_bytes(growth, on_heap.max()) / max(taken, 1))
 

@@ -11,7 +11,7 @@ from dryfit.predict.cpu_constants import Dispatch, cpu_constants
 from dryfit.predict.memo import by_identity
 from dryfit.predict.schedule import schedule_of
 from dryfit.predict.table import Floats, Indices, Mask
-from dryfit.records.graph import Activity, Call, Graph, Role
+from dryfit.records.graph import Activity, Call, Graph, Role, Scope
 
 _ROLES = get_args(Role)
 
@@ -23,18 +23,17 @@ def dispatch_seconds(graph: Graph, activity: Activity, cpu: Cpu, calibration: Ca
 
 @by_identity(256)
 def _at_unit_speed(graph: Graph, activity: Activity) -> Floats:
-    seconds: Floats = np.array(astuple(cpu_constants().dispatch)) @ host_events(graph, activity)
+    # Not with @, which at this size wakes BLAS's threads and leaves them spinning.
+    seconds: Floats = np.einsum("e,eo->o", astuple(cpu_constants().dispatch), host_events(graph, activity))
     return seconds
 
 
 def host_events(graph: Graph, activity: Activity) -> Floats:
     """A row for each field of ``Dispatch``: how often each op of the schedule pays it."""
     schedule = schedule_of(graph, activity)
-    role = np.array([*(_ROLES.index(each.role) for each in graph.scopes), -1])[schedule.scope]
-    names = {name: index for index, name in enumerate({each.module for each in graph.scopes})} | {"": -1}
-    module = np.array([*(names[each.module] for each in graph.scopes), -1])[schedule.scope]
-    traits = np.array([*map(_traits, graph.calls), (0, 0, 0, 0)], np.float64)
-    is_view, is_kernel, is_cast, members = traits[schedule.call].T
+    role, module = _labels(graph.scopes).take(schedule.scope, axis=1)
+    traits = np.array([*map(_traits, graph.calls), (0, 0, 0, 0)], np.int32)
+    is_view, is_kernel, is_cast, members = traits.T.take(schedule.call, axis=1)
     eager = ~schedule.compiled
     is_op = (is_view + is_kernel) * eager
     events = {
@@ -49,7 +48,18 @@ def host_events(graph: Graph, activity: Activity) -> Floats:
         "pass_seconds": _changes(role) * _among(role, "backward", "optimizer"),
         "compiled_seconds": is_kernel * schedule.compiled,
     }
-    return np.array([events[name] * ~schedule.replayed for name in Dispatch.__struct_fields__], np.float64)
+    counts = np.array([events[name] for name in Dispatch.__struct_fields__], np.float64)
+    counts[:, schedule.replayed] = 0
+    return counts
+
+
+@by_identity(64)
+def _labels(scopes: tuple[Scope, ...]) -> Indices:
+    """A row of roles and one of modules, as numbers. The last column is for a schedule's blank op."""
+    modules = {name: index for index, name in enumerate({each.module for each in scopes})} | {"": -1}
+    return np.array(
+        [[*(_ROLES.index(each.role) for each in scopes), -1], [*(modules[each.module] for each in scopes), -1]]
+    )
 
 
 @by_identity(16384)
@@ -60,7 +70,7 @@ def _traits(call: Call) -> tuple[bool, bool, bool, int]:
 
 
 def _among(role: Indices, *roles: Role) -> Mask:
-    return np.isin(role, [_ROLES.index(each) for each in roles])
+    return np.array([*(each in roles for each in _ROLES), False]).take(role)
 
 
 def _changes(labels: Indices) -> Mask:

@@ -1,20 +1,17 @@
 """All that a graph asks of a device's memory, as arrays: its buffers, and what each op takes while it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dryfit.predict import onednn
 from dryfit.predict.allocator import EMPTY_THE_CACHE, FREE
+from dryfit.predict.columns import Integers, Mask, buffer_columns, op_columns
 from dryfit.predict.memo import by_identity
 from dryfit.predict.memory_scratch import Rule, cudnn_workspace_bytes, dense_copies, is_convolution, scratch_bytes
-from dryfit.records.graph import Call, Graph, Op
+from dryfit.records.graph import Call, Graph
 from dryfit.records.workload import EMPTY_CACHE
-
-Integers = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 # What a request gives in place of a buffer's number.
 SCRATCH, OPTIONAL = -1, -2
@@ -33,7 +30,8 @@ class Requests(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def where(self, chosen: Mask) -> "Requests":
-        return Requests(*(column[chosen] for column in self))
+        rows = np.flatnonzero(chosen)
+        return Requests(*(column.take(rows) for column in self))
 
     def live_bytes(self) -> Integers:
         """While each op runs."""
@@ -45,13 +43,13 @@ class Requests(NamedTuple):
     def peak_bytes(self) -> int:
         return int(self.live_bytes().max())
 
-    def events(self, emptied_at: Integers = _NEVER) -> list[tuple[int, int]]:
+    def events(self, emptied_at: Integers = _NEVER) -> Iterator[tuple[int, int]]:
         """As the allocator's replay takes them. Between two ops, frees come first and allocations last."""
         numbers = np.arange(len(self.size))
         order = np.argsort(np.concatenate([self.freed_at, emptied_at, self.allocated_at]), kind="stable")
         sizes = np.concatenate([np.full_like(self.size, FREE), np.full_like(emptied_at, EMPTY_THE_CACHE), self.size])
         requests = np.concatenate([numbers, emptied_at, numbers])
-        return list(zip(requests[order].tolist(), sizes[order].tolist(), strict=True))
+        return zip(requests[order].tolist(), sizes[order].tolist(), strict=True)
 
 
 class Demand:
@@ -59,19 +57,15 @@ class Demand:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._call, scope = _columns(graph.ops)
-        self._in_autograd = np.array([each.role in ("backward", "recompute") for each in graph.scopes], np.bool_)[scope]
-        self._on_device = ~np.array([each.on_host for each in graph.scopes], np.bool_)[scope]
-        rows = [(each.size_bytes, each.allocated_at, each.freed_at, each.on_host) for each in graph.buffers]
-        size, allocated_at, freed_at, on_host = np.array(rows, np.int64).reshape(-1, 4).T
-        every, lives = (
-            Requests(size, allocated_at, freed_at, np.arange(len(size))),
-            (allocated_at < freed_at) & (size > 0),
-        )
-        self.device_buffers, self.host_buffers = (
-            every.where(lives & (on_host == 0)),
-            every.where(lives & (on_host == 1)),
-        )
+        self._ops = ops = op_columns(graph.ops)
+        self._call = ops.call
+        self._in_autograd = ops.of_scopes(each.role in ("backward", "recompute") for each in graph.scopes)
+        self._on_device = ~ops.of_scopes(each.on_host for each in graph.scopes)
+        buffers = buffer_columns(graph.buffers)
+        every = Requests(buffers.size_bytes, buffers.allocated_at, buffers.freed_at, np.arange(len(graph.buffers)))
+        lives = (every.allocated_at < every.freed_at) & (every.size > 0)
+        self.device_buffers = every.where(lives & ~buffers.on_host)
+        self.host_buffers = every.where(lives & buffers.on_host)
         self.convolution_dtypes = {call.inputs[0].dtype for call in graph.calls if is_convolution(call) and call.inputs}
 
     def on_a_cpu(self) -> Requests:
@@ -97,7 +91,7 @@ class Demand:
         return np.concatenate([asked, tuned[np.unique(self._call[tuned], return_index=True)[1]]])
 
     def _positions(self, of_calls: list[bool]) -> Integers:
-        return np.flatnonzero(np.array(of_calls, np.bool_)[self._call] & self._on_device).astype(np.int64)
+        return np.flatnonzero(self._ops.of_calls(of_calls) & self._on_device).astype(np.int64)
 
     def _blas_workspaces(self, sizes: Sequence[int]) -> Requests:
         """Each thread takes them at its first product and never lets go. Autograd has a thread of its own."""
@@ -112,7 +106,7 @@ class Demand:
         table = np.zeros((len(per_call), max(map(len, per_call), default=0)), np.int64)
         for row, sizes in zip(table, per_call, strict=True):
             row[: len(sizes)] = sizes
-        positions = np.flatnonzero(np.array(list(map(any, per_call)), np.bool_)[self._call] & counted)
+        positions = np.flatnonzero(self._ops.of_calls(map(any, per_call)) & counted)
         rows, columns = np.nonzero(table[self._call[positions]])
         at = positions[rows]
         return Requests(table[self._call[at], columns], at, at + 1, np.full_like(at, label))
@@ -128,9 +122,3 @@ def _sizes(rule: Rule, call: Call) -> list[int]:
 @by_identity(128)
 def demand_of(graph: Graph) -> Demand:
     return Demand(graph)
-
-
-@by_identity(128)
-def _columns(ops: tuple[Op, ...]) -> tuple[Integers, Integers]:
-    """Kept apart, since graphs that differ only in their batch share their ops."""
-    return np.array([op.call for op in ops], np.int64), np.array([op.scope for op in ops], np.int64)

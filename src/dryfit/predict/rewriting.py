@@ -1,11 +1,12 @@
 """Make a graph from another by replacing some of its ops. Lifetimes, spans and host work follow."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from dryfit.predict.columns import BufferColumns, Integers, OpColumns, buffers_from, extremes
 from dryfit.records.graph import Buffer, BufferKind, Call, Graph, Op, Operand, Scope, Span
 
 _FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -106,52 +107,55 @@ class Rewriter:
 
     def finish(self) -> Graph:
         positions = sorted(self._replacements)
-        counts = [1] * len(self.graph.ops)
         ops: list[Op] = []
         copied = 0
         for position in positions:
-            group = self._replacements[position]
             ops += self.graph.ops[copied:position]
-            ops += group
-            counts[position], copied = len(group), position + 1
-        moved = [0, *accumulate(counts)]
+            ops += self._replacements[position]
+            copied = position + 1
+        counts = np.ones(len(self.graph.ops), np.int64)
+        counts[positions] = [len(self._replacements[position]) for position in positions]
+        moved = np.append(0, counts.cumsum())
         return replace(
             self.graph,
             calls=tuple(self.calls),
             scopes=tuple(self._scopes),
             ops=(*ops, *self.graph.ops[copied:]),
             buffers=self._moved_buffers(positions, moved),
-            spans=tuple(_moved_span(span, moved) for span in self.graph.spans),
+            spans=tuple(moved_span(span, moved) for span in self.graph.spans),
         )
 
-    def _moved_buffers(self, positions: list[int], moved: list[int]) -> tuple[Buffer, ...]:
-        buffers, oldest_new = self.buffers, len(self.graph.buffers)
-        starts: dict[int, int] = {}
-        stops: dict[int, int] = {}
-        for position in positions:
-            for at, op in enumerate(self._replacements[position], moved[position]):
-                for index in op.inputs + op.outputs:
-                    if index >= oldest_new:
-                        starts.setdefault(index, at)
-                        stops[index] = max(at + 1, moved[self._kept_until[index]])
-                    elif index >= 0 and buffers[index].allocated_at <= position < buffers[index].freed_at:
-                        if buffers[index].allocated_at == position:
-                            starts.setdefault(index, at)
-                        if buffers[index].freed_at == position + 1 and index not in self.graph.ops[position].inputs:
-                            stops[index] = at + 1
-        return tuple([
-            Buffer(
-                each.size_bytes,
-                starts.get(index, moved[each.allocated_at]),
-                stops.get(index, moved[each.freed_at]),
-                each.kind,
-                each.on_host,
-            )
-            for index, each in enumerate(buffers)
-        ])  # fmt: skip
+    def _moved_buffers(self, positions: list[int], moved: Integers) -> tuple[Buffer, ...]:
+        buffers, count = BufferColumns(self.buffers), len(self.buffers)
+        position, at, used = self._new_uses(positions, moved)
+        born, freed = buffers.allocated_at[used], buffers.freed_at[used]
+        is_new, lives = used >= len(self.graph.buffers), (born <= position) & (position < freed)
+        opens, closes = is_new | lives & (born == position), ~is_new & lives & (freed == position + 1)
+        closes[closes] = self._were_not_inputs(used[closes], position[closes])
+        closes |= is_new
+        first, last = extremes(at[opens], used[opens], count)[0], extremes(at[closes], used[closes], count)[1]
+        kept_until = np.zeros(count, np.int64)
+        kept_until[len(self.graph.buffers) :] = list(self._kept_until.values())
+        allocated_at = np.where(first < moved[-1], first, moved[buffers.allocated_at])
+        freed_at = np.where(last >= 0, np.maximum(last + 1, moved[kept_until]), moved[buffers.freed_at])
+        return buffers_from(buffers.size_bytes, allocated_at, freed_at, buffers.kind, buffers.on_host)
+
+    def _new_uses(self, positions: list[int], moved: Integers) -> tuple[Integers, Integers, Integers]:
+        """For each buffer that a replacement names: the old position, the new one, and the buffer."""
+        new = OpColumns([op for position in positions for op in self._replacements[position]])
+        counts, replaced = np.diff(moved), np.zeros(len(self.graph.ops), np.bool_)
+        replaced[positions] = True
+        user, used = new.user[new.used >= 0], new.used[new.used >= 0]
+        at = np.flatnonzero(replaced.repeat(counts))[user]
+        return np.arange(len(counts)).repeat(counts)[at], at, used
+
+    def _were_not_inputs(self, buffers: Integers, positions: Integers) -> list[bool]:
+        inputs = {position: set(self.graph.ops[position].inputs) for position in set(positions.tolist())}
+        return [each not in inputs[at] for each, at in zip(buffers.tolist(), positions.tolist(), strict=True)]
 
 
-def _moved_span(span: Span, moved: list[int]) -> Span:
+def moved_span(span: Span, moved: Integers) -> Span:
+    """``moved`` gives the new position of each old one."""
     last = len(moved) - 1
-    host_work = tuple(replace(work, before_op=moved[min(work.before_op, last)]) for work in span.host_work)
-    return replace(span, start=moved[span.start], stop=moved[span.stop], host_work=host_work)
+    host_work = tuple(replace(work, before_op=int(moved[min(work.before_op, last)])) for work in span.host_work)
+    return replace(span, start=int(moved[span.start]), stop=int(moved[span.stop]), host_work=host_work)

@@ -4,10 +4,10 @@ Autocast for CUDA does nothing on a CPU, and scripts that choose fp16 choose it 
 weights, so a model that has them is left alone.
 """
 
-from collections.abc import Iterator
-
+import numpy as np
 from msgspec.structs import replace
 
+from dryfit.predict.columns import op_columns
 from dryfit.predict.memo import by_identity
 from dryfit.predict.rewriting import HALF_TYPES, retyped
 from dryfit.records.graph import Call, Graph, Operand
@@ -23,25 +23,23 @@ def as_on_a_cpu(capture: Capture) -> Capture:
 
 
 def _would_widen(graph: Graph) -> bool:
-    halves = set(_half_buffers(graph))
-    return bool(halves) and not any(
-        dtype == "bfloat16" and graph.buffers[index].kind == "weight" for index, dtype in halves
-    )
+    keeps_bf16 = any(graph.buffers[index].kind == "weight" for index in _buffers_in(graph, "bfloat16"))
+    return not keeps_bf16 and bool(_buffers_in(graph, *HALF_TYPES))
 
 
-def _half_buffers(graph: Graph) -> Iterator[tuple[int, str]]:
-    for op in graph.ops:
-        call = graph.calls[op.call]
-        for index, operand in zip((*op.inputs, *op.outputs), (*call.inputs, *call.outputs), strict=True):
-            if index >= 0 and operand.dtype in HALF_TYPES:
-                yield index, operand.dtype
+def _buffers_in(graph: Graph, *dtypes: str) -> set[int]:
+    ops = op_columns(graph.ops)
+    of_call = [bytes(each.dtype in dtypes for each in call.inputs + call.outputs) for call in graph.calls]
+    of_use = np.frombuffer(b"".join(map(of_call.__getitem__, ops.call.tolist())), np.bool_)
+    return set(ops.used[of_use].tolist()) - {-1}
 
 
 def _in_fp32(graph: Graph) -> Graph:
-    growth = {index: 2 for index, _ in _half_buffers(graph)}
+    growth = dict.fromkeys(_buffers_in(graph, *HALF_TYPES), 2)
+    is_cast = list(map(_is_cast, graph.calls))
     # A weight needs no copy any more. Any other cast may be all that keeps its source's values alive.
     for op in graph.ops:
-        if _is_cast(graph.calls[op.call]) and op.inputs[0] >= 0 and graph.buffers[op.inputs[0]].kind == "weight":
+        if is_cast[op.call] and op.inputs[0] >= 0 and graph.buffers[op.inputs[0]].kind == "weight":
             growth |= {index: 0 for index in op.outputs if graph.buffers[index].kind != "weight"}
     buffers = (replace(each, size_bytes=each.size_bytes * growth.get(n, 1)) for n, each in enumerate(graph.buffers))
     return replace(graph, calls=tuple(map(_widened_call, graph.calls)), buffers=tuple(buffers))

@@ -4,11 +4,13 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from dryfit.predict.batching.following import Followed
 from dryfit.predict.batching.placement import Batch, Marks, Runs
-from dryfit.records.graph import Buffer, Call, Graph, ModelInput, Operand
+from dryfit.predict.columns import buffer_columns
+from dryfit.records.graph import Call, Graph, ModelInput, Operand
 
 
 class Resizing(NamedTuple):
@@ -31,15 +33,10 @@ class Resizing(NamedTuple):
 def resized_graph(graph: Graph, found: Followed, resizing: Resizing) -> Graph:
     """Shapes and strides change. Attributes that repeat them, such as a view's ``size``, do not."""
     calls = tuple(_call(graph.calls[each.call], each.placement.runs, resizing) for each in found.variants)
-    added = list(map(resizing.added_bytes, found.markings))
-    buffers = [
-        Buffer(max(each.size_bytes + added[marking], 0), each.allocated_at, each.freed_at, each.kind, each.on_host)
-        if marking
-        else each
-        for each, marking in zip(graph.buffers, found.marking_of, strict=True)
-    ]
+    added, old = np.array(list(map(resizing.added_bytes, found.markings))), buffer_columns(graph.buffers)
+    buffers = old.with_sizes(np.maximum(old.size_bytes + added[found.marking_of], 0))
     inputs = tuple(_model_input(each, graph, found, calls) for each in graph.model_inputs)
-    return replace(graph, calls=calls, ops=found.ops, buffers=tuple(buffers), model_inputs=inputs)
+    return replace(graph, calls=calls, ops=found.ops, buffers=buffers, model_inputs=inputs)
 
 
 def _call(call: Call, runs: list[Runs], resizing: Resizing) -> Call:

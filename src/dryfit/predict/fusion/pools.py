@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from dryfit.predict.columns import op_columns
 from dryfit.records.graph import Buffer, Graph
 
 
 def with_idle_pools(graph: Graph) -> Graph:
     """Between replays, blocks like those of the pool's fullest moment stand for the part that holds no tensor."""
-    replayed = np.array([*(graph.scopes[op.scope].replayed for op in graph.ops), False])
+    replayed = np.append(op_columns(graph.ops).of_scopes(scope.replayed for scope in graph.scopes), False)
     pool = [each for each in graph.buffers if replayed[each.allocated_at] and each.kind not in ("weight", "input")]
     if not pool:
         return graph

@@ -13,6 +13,7 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from dryfit.predict.blocks import blocks_of
+from dryfit.predict.columns import Integers, Mask, op_columns
 from dryfit.predict.fusion.operators import carries_data
 from dryfit.records.graph import TO_DEVICE, Graph, Op, Scope
 
@@ -63,13 +64,12 @@ def _side(scope: Scope) -> int:
 
 def _runs(graph: Graph) -> Iterator[tuple[int, int, int, list[int], list[int]]]:
     """Unbroken runs of compiled ops: their side, their extent with the views at each end, and what is in them."""
-    calls = np.array([op.call for op in graph.ops], np.intp)
-    side = np.array(list(map(_side, graph.scopes)), np.intp)[[op.scope for op in graph.ops]]
-    is_view = np.array([not carries_data(call) for call in graph.calls], np.bool_)[calls]
+    ops = op_columns(graph.ops)
+    side = np.array(list(map(_side, graph.scopes)), np.intp)[ops.scope]
+    is_view = ~ops.of_calls(map(carries_data, graph.calls))
     # Dynamo stops where a value is read. A copy to the device is traced like any other op.
-    side[np.array([call.syncs and call.name != TO_DEVICE for call in graph.calls], np.bool_)[calls]] = _EAGER
-    eager = np.flatnonzero(~is_view & (side == _EAGER)).tolist()
-    accumulations = np.array([at for at in eager if _accumulates(graph, graph.ops[at])], np.intp)
+    side[ops.of_calls(call.syncs and call.name != TO_DEVICE for call in graph.calls)] = _EAGER
+    accumulations = _accumulations(graph, ~is_view & (side == _EAGER))
     kernels = np.setdiff1d(np.flatnonzero(~is_view), accumulations, assume_unique=True)
     span = np.searchsorted([each.stop for each in graph.spans], kernels, "right")
     breaks = np.flatnonzero(np.diff(side[kernels], prepend=-1) | np.diff(span, prepend=-1))
@@ -87,12 +87,16 @@ def _runs(graph: Graph) -> Iterator[tuple[int, int, int, list[int], list[int]]]:
         yield own, start, stop, kernels[first:end].tolist(), inside.tolist()
 
 
-def _accumulates(graph: Graph, op: Op) -> bool:
-    return (
-        graph.scopes[op.scope].role == "backward"
-        and graph.calls[op.call].name in ("aten.add_", "aten.copy_", "aten.clone")
-        and all(buffer >= 0 and graph.buffers[buffer].kind == "gradient" for buffer in op.outputs)
-    )
+def _accumulations(graph: Graph, among: Mask) -> Integers:
+    ops = op_columns(graph.ops)
+    in_backward = ops.of_scopes(scope.role == "backward" for scope in graph.scopes)
+    writes = ops.of_calls(call.name in ("aten.add_", "aten.copy_", "aten.clone") for call in graph.calls)
+    positions = np.flatnonzero(among & in_backward & writes).tolist()
+    return np.array([at for at in positions if _gives_gradients(graph, graph.ops[at])], np.int64)
+
+
+def _gives_gradients(graph: Graph, op: Op) -> bool:
+    return all(buffer >= 0 and graph.buffers[buffer].kind == "gradient" for buffer in op.outputs)
 
 
 def _cut_at_blocks(graph: Graph, kernels: list[int]) -> list[list[int]]:
@@ -121,14 +125,13 @@ class _AwaitingBackward:
     """A backward op belongs with the forward ops whose tensors it reads, and otherwise with the op before it."""
 
     def __init__(self, graph: Graph) -> None:
-        self._ops = graph.ops
+        self._ops, self._operands = graph.ops, op_columns(graph.ops).operands
         self._touched: dict[Piece, set[int]] = {}
         self._known: set[int] = set()
 
     def add(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            ops = [self._ops[at] for at in piece.forward]
-            self._touched[piece] = set(chain.from_iterable([op.inputs + op.outputs for op in ops])) - {-1}
+            self._touched[piece] = set(chain.from_iterable(map(self._operands.__getitem__, piece.forward))) - {-1}
             self._known |= self._touched[piece]
 
     def assign(self, kernels: list[int], spare_region: int) -> list[Piece]:

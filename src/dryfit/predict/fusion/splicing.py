@@ -1,27 +1,44 @@
 """Put compiled kernels in the place of the ops that they were made from."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain, count
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from dryfit.predict.columns import op_columns
 from dryfit.predict.fusion.compiler import compile_piece
 from dryfit.predict.fusion.emission import Launch
 from dryfit.predict.fusion.layout import CONVOLUTION, prefers_channels_last
-from dryfit.predict.fusion.lifetimes import Integers, Lifetimes
+from dryfit.predict.fusion.lifetimes import Lifetimes
 from dryfit.predict.fusion.lifting import Step
 from dryfit.predict.fusion.regions import Piece, Stretch, stretches_of
 from dryfit.predict.fusion.target import Target
-from dryfit.predict.rewriting import Rewriter
-from dryfit.records.graph import BufferKind, Graph, Op, Span
+from dryfit.predict.rewriting import Rewriter, moved_span
+from dryfit.records.graph import BufferKind, Graph, Op
+
+
+class _Stencil:
+    """Ops to be copied many times, with their operands in one run so that a copy takes no loop in Python."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self._calls, self._scopes = [op.call for op in ops], [op.scope for op in ops]
+        sides = [side for op in ops for side in (op.inputs, op.outputs)]
+        self._used = list(chain.from_iterable(sides))
+        edges = [0, *accumulate(map(len, sides))]
+        self._sides = list(map(slice, edges, edges[1:]))
+
+    def ops(self, scopes: Sequence[int], buffers: Sequence[int]) -> list[Op]:
+        """The copy, with each scope and buffer looked up in these."""
+        sides = list(map(tuple(map(buffers.__getitem__, self._used)).__getitem__, self._sides))
+        return list(map(Op, self._calls, map(scopes.__getitem__, self._scopes), sides[::2], sides[1::2]))
 
 
 class _Template(NamedTuple):
     """A compiled piece. Its ops name slots in place of buffers, and their origin in place of a scope."""
 
-    passes: list[list[Op]]
+    passes: list[_Stencil]
     added: list[tuple[int, BufferKind]]
     """The compiler's own buffers, whose slots follow those of the recorded ones."""
 
@@ -45,18 +62,14 @@ def compiled_graph(graph: Graph, target: Target) -> Graph:
         moved[stretch.start + 1 : stretch.stop], reached = len(ops), stretch.stop
     moved[reached:] += len(ops) - reached
     ops += graph.ops[reached:]
+    spliced = tuple(ops)
     return replace(
         graph,
         calls=tuple(compiler.rewriter.calls),
-        ops=tuple(ops),
-        buffers=lifetimes.buffers(ops, moved, compiler.added),
-        spans=tuple(_moved_span(span, moved) for span in graph.spans),
+        ops=spliced,
+        buffers=lifetimes.buffers(spliced, moved, compiler.added),
+        spans=tuple(moved_span(span, moved) for span in graph.spans),
     )
-
-
-def _moved_span(span: Span, moved: Integers) -> Span:
-    host_work = tuple(replace(work, before_op=int(moved[work.before_op])) for work in span.host_work)
-    return replace(span, start=int(moved[span.start]), stop=int(moved[span.stop]), host_work=host_work)
 
 
 def _prefers_channels_last(graph: Graph, stretch: Stretch, target: Target) -> bool:
@@ -73,16 +86,18 @@ class _Compiler:
 
     def __init__(self, graph: Graph, target: Target, lifetimes: Lifetimes) -> None:
         self._graph, self._target, self._traits = graph, target, lifetimes.traits
+        self._operands = op_columns(graph.ops).operands
         self._templates: dict[object, _Template] = {}
         self.rewriter = Rewriter(graph)
         self.added: list[tuple[int, BufferKind]] = []
 
     def kernels(self, piece: Piece, channels_last: bool) -> list[list[Op]]:
         """Those of the forward pass, and those of the backward pass."""
-        ops = [self._graph.ops[at] for at in piece.forward + piece.backward]
-        slot_of: dict[int, int] = {}
-        slots = tuple([slot_of.setdefault(each, len(slot_of)) for op in ops for each in op.inputs + op.outputs])
-        traits = tuple([self._traits[buffer] for buffer in slot_of])
+        positions = piece.forward + piece.backward
+        ops = [self._graph.ops[at] for at in positions]
+        used = list(chain.from_iterable(map(self._operands.__getitem__, positions)))
+        slot_of = dict(zip(dict.fromkeys(used), count()))
+        slots, traits = tuple(map(slot_of.__getitem__, used)), tuple(map(self._traits.__getitem__, slot_of))
         key = (tuple([op.call for op in ops]), len(piece.forward), slots, traits, channels_last)
         if (template := self._templates.get(key)) is None:
             compiled = compile_piece(
@@ -93,12 +108,9 @@ class _Compiler:
             )
             template = self._templates[key] = self._template(compiled, len(slot_of))
         first_added = len(self._graph.buffers) + len(self.added)
-        buffer = [*slot_of, *range(first_added, first_added + len(template.added))].__getitem__
+        buffers, scopes = [*slot_of, *range(first_added, first_added + len(template.added))], [op.scope for op in ops]
         self.added += template.added
-        return [
-            [Op(op.call, ops[op.scope].scope, (*map(buffer, op.inputs),), (*map(buffer, op.outputs),)) for op in each]
-            for each in template.passes
-        ]
+        return [each.ops(scopes, buffers) for each in template.passes]
 
     def _steps(self, ops: Sequence[Op], forward: int, slot_of: dict[int, int]) -> list[Step]:
         slot, calls = slot_of.__getitem__, self._graph.calls
@@ -114,7 +126,7 @@ class _Compiler:
                 if storage.slot is None:
                     storage.slot = recorded_slots + len(added)
                     added.append((storage.size_bytes, "activation" if storage.saved else "temporary"))
-        return _Template([list(map(self._op, launches)) for launches in passes], added)
+        return _Template([_Stencil(list(map(self._op, launches))) for launches in passes], added)
 
     def _op(self, launch: Launch) -> Op:
         inputs, outputs = (tuple(each.slot or 0 for each in side) for side in (launch.inputs, launch.outputs))
