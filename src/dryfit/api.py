@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from dryfit.capture import collector
 from dryfit.errors import DryfitError
 from dryfit.hardware.calibration_file import stored_for
 from dryfit.hardware.local import local_machine
 from dryfit.hardware.resolve import file_named_by
 from dryfit.hardware.search import search
+from dryfit.instrument import collector
 from dryfit.planner.request import Amount, Request, parse_request
 from dryfit.planner.survey import DryRuns, Survey
 from dryfit.records.destinations import check_destination, write_atomically

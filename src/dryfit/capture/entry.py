@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from dryfit.capture import blame, collector, terminal
+from dryfit.capture import blame, terminal
 from dryfit.capture.loops import hooks
 from dryfit.capture.loops.counters import location_of
 from dryfit.capture.loops.director import Director
@@ -22,6 +22,7 @@ from dryfit.capture.pytorch import unsupported
 from dryfit.capture.pytorch.libraries.device import device
 from dryfit.capture.pytorch.libraries.packages import Packages
 from dryfit.capture.request import Reply, Request, Retry
+from dryfit.instrument import collector
 from dryfit.script.patching import after_import
 from dryfit.script.session import Session
 from dryfit.script.sources import display_path, is_user_file

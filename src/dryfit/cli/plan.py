@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from dryfit.capture import collector
 from dryfit.cli import terminal
 from dryfit.cli.arguments import ScriptParser
+from dryfit.instrument import collector
 
 SUMMARY = "say what a script should run on, how long it takes and what it costs"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from dryfit.capture import assembly, collector
+from dryfit.capture import assembly
 from dryfit.capture.loops import hooks
 from dryfit.capture.loops.director import Director
 from dryfit.capture.loops.scan import sizes_vary
@@ -33,6 +33,7 @@ from dryfit.capture.pytorch.loaders import Loaders
 from dryfit.capture.pytorch.models import Models
 from dryfit.capture.pytorch.simulator import Simulator
 from dryfit.capture.request import Request
+from dryfit.instrument import collector
 from dryfit.instrument.scopes import Scopes
 from dryfit.records.workload import Capture, GraphPhase, LongestBatch
 
