@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dryfit.records.graph import TO_DEVICE, TO_HOST, Buffer, Call, Graph, HostWork, Op, Operand, Scope, Span
 from dryfit.records.workload import Capture, GpuView, GraphPhase, Length, Loader, Origin, Workload
 
-ELEMENT_BYTES = {"float64": 8, "int64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+ELEMENT_BYTES = {"float64": 8, "int64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "int8": 1}
 H100 = GpuView("NVIDIA H100 80GB HBM3", (9, 0), 80 << 30)
 
 

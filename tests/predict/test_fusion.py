@@ -74,7 +74,7 @@ def test_a_capture_is_compiled_once_and_only_if_it_asks():
 def test_a_tpu_compiles_whatever_the_script_says():
     graph = on(TPU, network(["tanh", "gate", "product"]))
     assert set(names(graph, "forward")) == {"aten.mm", FUSED}
-    assert all(graph.scopes[op.scope].replayed for op in graph.ops)
+    assert all(graph.scopes[op.scope].compiled and not graph.scopes[op.scope].replayed for op in graph.ops)
 
 
 def test_steps_between_products_become_one_kernel_that_is_recomputed():

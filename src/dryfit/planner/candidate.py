@@ -16,6 +16,9 @@ from dryfit.predict.estimate import estimate
 from dryfit.records.plan import Option
 from dryfit.records.workload import Workload
 
+# The edited script allocates in a slightly different order from the rewritten graph, and so fragments differently.
+_REWRITTEN_ALLOWANCE = 0.03
+
 
 class Variant(NamedTuple):
     recipe: Recipe
@@ -63,8 +66,9 @@ class Candidate:
     def largest_batch(self, option: Option) -> int | None:
         recipe = next((recipe for (recipe, _), each in self._options.items() if each.id == option.id), None)
         edited = None if recipe is None else self._apply(recipe)
+        usable_bytes = fit.usable_bytes(self.machine) / (1 + self._allowance(edited) if edited else 1)
         with self._editor.attempting("the largest batch"):
-            return edited and capacity.largest_batch(edited.capture, self.machine, fit.usable_bytes(self.machine))
+            return edited and capacity.largest_batch(edited.capture, self.machine, usable_bytes)
         return None
 
     @cached_property
@@ -82,7 +86,13 @@ class Candidate:
             self._options[recipe, workers] = replace(option, id=option.id + recipe.tag + "+workers" * bool(workers))
         return self._options[recipe, workers]
 
+    def _allowance(self, edited: Edited) -> float:
+        pairs = zip(edited.capture.phases, self.capture.phases if self.capture else (), strict=True)
+        is_rewritten = any(new.graph is not old.graph for new, old in pairs)
+        return _REWRITTEN_ALLOWANCE if is_rewritten and self.machine.gpu else 0.0
+
     def _predicted(self, edited: Edited, workers: int | None) -> Option:
         predicted = estimate(self._workload, edited.capture, self.machine, workers=workers)
+        predicted = replace(predicted, needed_bytes=round(predicted.needed_bytes * (1 + self._allowance(edited))))
         blank = replace(self._blank, changes=edited.changes)
         return options.with_figures(blank, predicted, self.machine, edited.capture, self._workload, self._request)

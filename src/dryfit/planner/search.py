@@ -12,7 +12,7 @@ from dryfit.records.plan import Option
 _NEEDLESS_ONCE_COMPILED = ("recomputation", "micro-batch")
 # These save about as many seconds whatever else is changed, so what they save alone says what they would add.
 _INDEPENDENT = (recipes.FUSED_OPTIMIZER, recipes.REMOVE_SYNC)
-_SUPERSEDED_BY = {recipes.TF32: "mixed-precision", recipes.CHANNELS_LAST: "compile"}
+_SUPERSEDED_BY = {recipes.TF32: "mixed-precision"}
 
 
 def best_variant(candidate: Candidate, standard: Standard) -> Variant | None:

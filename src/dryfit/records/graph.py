@@ -148,6 +148,15 @@ class OptimizerSite(Struct, frozen=True, omit_defaults=True):
     """Which of ``foreach``, ``fused`` and ``differentiable`` the script switched on."""
 
 
+class Checkpointable(Struct, frozen=True, omit_defaults=True):
+    """A Hugging Face model within the one that is trained, or that one itself."""
+
+    path: str = ""
+    in_eval_mode: bool = False
+    """As ``from_pretrained`` leaves it. Transformers checkpoints only in training mode."""
+    has_idle_dropout: bool = False
+
+
 class Sites(Struct, frozen=True, omit_defaults=True):
     """Where a user would edit the script. Each is a ``file:line`` of their own code, or empty."""
 
@@ -157,7 +166,7 @@ class Sites(Struct, frozen=True, omit_defaults=True):
     """Where its ``TrainingArguments``, ``Trainer`` or ``Accelerator`` is made."""
     model: str = ""
     """The first call of a model in training, or the first of all if there is none."""
-    model_class: str = ""
+    checkpointable: Checkpointable | None = None
     backward: str = ""
     optimizers: tuple[OptimizerSite, ...] = ()
 

@@ -87,11 +87,14 @@ def _change(change: Change, single: Option | None, base: Option) -> str:
 def _gains(option: Option, base: Option) -> Iterator[str]:
     speedup = (option.speedup or 1) / (base.speedup or 1)
     saved_bytes = (option.saved_bytes or 0) - (base.saved_bytes or 0)
+    compiles = option.changes[0].kind == "compile"
     if abs(speedup - 1) >= _NOTABLE_SHARE:
         yield _pace(speedup)
+    elif compiles:
+        yield "No faster by itself"
     if abs(saved_bytes) >= _NOTABLE_SHARE * (base.needed_bytes or 0):
         yield f"{format_bytes(abs(saved_bytes))} {'less' if saved_bytes > 0 else 'more'}"
-    if option.changes[0].kind == "compile":
+    if compiles:
         compiling = format_seconds(max((option.start_seconds or 0) - (base.start_seconds or 0), 0))
         yield f"{'with' if option.total_seconds else 'after'} {compiling} to compile"
 
@@ -111,7 +114,7 @@ def _summed_up(plan: Plan, option: Option) -> str:
 
 def _outcome(plan: Plan, option: Option) -> str:
     as_written = plan.option(option.as_written or option.id)
-    gain = _pace(option.speedup or 1) if as_written.fits else "and it fits"
+    gain = _pace(option.speedup or 1) if as_written.fits else f"and it fits in {format_bytes(option.needed_bytes or 0)}"
     return f"{phrases.figures(option, plan.job.unit)}, {gain}"
 
 

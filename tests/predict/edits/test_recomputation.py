@@ -20,7 +20,7 @@ from dryfit.predict.edits.precision import mixed_precision
 from dryfit.predict.edits.recomputation import recomputed
 from dryfit.predict.fusion import as_compiled
 from dryfit.predict.widening import as_on_a_cpu
-from dryfit.records.graph import FUSED, Scope, Sites
+from dryfit.records.graph import FUSED, Checkpointable, Scope, Sites
 
 H100 = resolve("h100")[0]
 JOBS = [("gpt",), ("gpt2",), ("bert", "bfloat16"), ("llama", "bfloat16"), ("lora", "bfloat16"), ("resnet",), ("vit",)]
@@ -110,7 +110,7 @@ def test_the_change_names_the_blocks_and_the_edit(job, words):
 
 def test_the_trainer_gets_its_own_settings():
     phase = network(["tanh"], blocks=2).captures[0].phases[0]
-    sites = Sites("trainer", settings="train.py:7", model_class="LlamaForCausalLM")
+    sites = Sites("trainer", settings="train.py:7", checkpointable=Checkpointable())
     phase = replace(phase, graph=replace(phase.graph, sites=sites))
     assert recomputed(phase).change.edit.endswith("gradient_checkpointing=True to TrainingArguments (train.py:7)")
     assert compiled(phase).change.edit.endswith("torch_compile=True to TrainingArguments (train.py:7)")

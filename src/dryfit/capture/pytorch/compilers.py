@@ -44,13 +44,13 @@ def _follow_compile(scopes: Scopes, guesses: Guesses) -> None:
 
         class Compiled(OptimizedModule):
             def _initialize(self) -> None:
-                self.forward = marked(self._orig_mod.__call__, self.dynamo_ctx.compilation)  # type: ignore[attr-defined]
+                self.forward = self.dynamo_ctx(self._orig_mod.__call__)
 
         return Compiled
 
     def wrapped(target: Any, compilation: Compilation) -> Any:
         if isinstance(target, nn.Module):
-            return wrapper_type()(target, _Context(compilation))
+            return wrapper_type()(target, _Context(functools.partial(marked, compilation=compilation)))
         return marked(target, compilation)
 
     def compile_(model: Any = None, **settings: Any) -> Any:
@@ -87,10 +87,13 @@ def _skip_exports(guesses: Guesses) -> None:
 
 
 class _Context:
-    """Takes the place of Dynamo's context, of which libraries read only the settings."""
+    """Takes the place of Dynamo's context, from which libraries read the settings. Lightning also calls it."""
 
     callback = None
     compiler_config = None
 
-    def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
+    def __init__(self, mark: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        self._mark = mark
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._mark(function)

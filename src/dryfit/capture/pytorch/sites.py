@@ -8,9 +8,10 @@ from types import FrameType
 from typing import Any
 
 from msgspec.structs import replace
+from torch import nn
 
 from dryfit.instrument.trace import Trace
-from dryfit.records.graph import Framework
+from dryfit.records.graph import Checkpointable, Framework
 from dryfit.script.patching import wrap_on_import
 from dryfit.script.sources import is_user_file, user_location
 
@@ -52,7 +53,7 @@ class SiteFinder:
         for target, framework in _SETTINGS.items():
             wrap_on_import(target, partial(configure, framework))
 
-    def note_pass(self, model: object, trains: bool) -> None:
+    def note_pass(self, model: nn.Module, trains: bool) -> None:
         if self._has_trained or (self._trace.sites.model and not trains):
             return
         self._has_trained = trains
@@ -62,7 +63,7 @@ class SiteFinder:
             framework=framework,
             settings=self._settings.get(framework, "") if framework else "",
             model=user_location(),
-            model_class=type(getattr(model, "_orig_mod", model)).__name__,
+            checkpointable=_checkpointable(getattr(model, "_orig_mod", model)),
         )
 
     def note_backward(self) -> None:
@@ -72,6 +73,15 @@ class SiteFinder:
     def _framework(self) -> Framework | None:
         running = (_LOOPS[module] for module in map(_module_of, _frames()) if module in _LOOPS)
         return next(running, "accelerate" if "accelerate" in self._settings else None)
+
+
+def _checkpointable(model: nn.Module) -> Checkpointable | None:
+    for path, module in model.named_modules():
+        if getattr(module, "supports_gradient_checkpointing", False):
+            idle = [each for each in module.modules() if not each.training]
+            rates = (each.p if isinstance(each, nn.Dropout) else vars(each).get("attention_dropout") for each in idle)
+            return Checkpointable(path, bool(idle), any(rates))
+    return None
 
 
 def who_asked(via: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dryfit.predict.batching.accumulation import accumulating
 from dryfit.predict.batching.following import Followed, Variant, followed
+from dryfit.predict.batching.losses import bends_pooled_values, pools
 from dryfit.predict.batching.resizing import Resizing, resized_graph
 from dryfit.predict.edits.edit import Edit, at
 from dryfit.records.graph import Call, Graph, Sites
@@ -62,7 +63,8 @@ def micro_batches(phase: GraphPhase, parts: int) -> Edit | None:
 
 def _wording(sites: Sites, samples: int, parts: int) -> str:
     if sites.framework is None:
-        return f"use batches of {samples} and accumulate gradients over {parts} times as many{at(sites.backward)}"
+        stepping = f"step the optimizer and any scheduler after every {parts}"
+        return f"use batches of {samples}, divide the loss by {parts}{at(sites.backward)}, and {stepping}"
     size, count = _SETTINGS[sites.framework]
     return f"set {size}={samples} and multiply {count} by {parts}{at(sites.settings)}"
 
@@ -77,6 +79,8 @@ def _caveat(graph: Graph, found: Followed) -> str | None:
     compares = any(len(marks) > 1 and all(mark.growing_bytes for mark in marks) for marks in found.markings)
     if compares or any(map(_pools_samples, calls, variants)):
         return "samples then meet fewer others"
+    if bends_pooled_values(graph, found):
+        return "the loss is not a sum over samples, so it changes"
     return "dropout then draws other masks" if any(map(_drops, calls)) else None
 
 
@@ -88,9 +92,9 @@ def _normalises_over_samples(call: Call, variant: Variant) -> bool:
 
 def _pools_samples(call: Call, variant: Variant) -> bool:
     """A loss ends in one number, whose mean over micro-batches is the same."""
-    runs, split = variant.placement.runs, len(call.inputs)
-    pooled = call.kind != "view" and any(runs[:split]) and not any(runs[split:])
-    return pooled and any(each.elements > 1 and "float" in each.dtype for each in call.outputs)
+    return pools(call, variant.placement.runs) and any(
+        each.elements > 1 and "float" in each.dtype for each in call.outputs
+    )
 
 
 def _drops(call: Call) -> bool:

@@ -15,7 +15,7 @@ def compiled(phase: GraphPhase) -> Edit | None:
         return None
     scopes = tuple(replace(scope, compiled=True) if _in_model(scope) else scope for scope in graph.scopes)
     # Fused kernels round less often and in another order, and dropout draws other numbers.
-    change = Change("compile", _words(graph.sites), changes_numerics=True)
+    change = Change("compile", _words(graph.sites) + _proviso(phase), changes_numerics=True)
     return Edit(replace(phase, graph=replace(graph, scopes=scopes)), change)
 
 
@@ -27,6 +27,16 @@ def _differentiates_twice(graph: Graph) -> bool:
     """AOTAutograd refuses a double backward, which shows as a gradient op that itself makes an autograd node."""
     gradients = {index for index, call in enumerate(graph.calls) if "_backward" in call.name}
     return any(op.node > 0 and op.call in gradients for op in graph.ops)
+
+
+def _proviso(phase: GraphPhase) -> str:
+    """A dry run sees neither graph breaks nor recompiling, and these make them likely."""
+    if phase.longest_batch:
+        return "; batches differ in shape, so it may compile again and gain less"
+    calls = (call for call in phase.graph.calls if not call.name.startswith("dryfit."))
+    if any(not call.name.startswith("aten.") or "library" in call.attributes for call in calls):
+        return "; other libraries' kernels may break the graph and cut the gain"
+    return ""
 
 
 def _words(sites: Sites) -> str:

@@ -4,7 +4,6 @@ A block keeps only its inputs. When the backward pass first wants something that
 block runs again, as far as the last op that saves anything.
 """
 
-import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import chain
@@ -21,7 +20,6 @@ from dryfit.records.plan import Change
 from dryfit.records.workload import GraphPhase
 
 _MOST_NAMED = 2
-_HUGGING_FACE_CLASS = re.compile(r"Peft\w*Model\w*|\w+(For[A-Z]\w+|LMHeadModel)")
 
 
 def recomputed(phase: GraphPhase) -> Edit | None:
@@ -34,7 +32,9 @@ def recomputed(phase: GraphPhase) -> Edit | None:
         return None
     twice = any(_keeps_statistics(graph.calls[call]) for call in checkpointer.repeated_calls)
     words = _words(graph.sites, paths) + ("; batch norm then updates twice a step" if twice else "")
-    return Edit(replace(phase, graph=checkpointer.finish()), Change("recomputation", words, changes_numerics=twice))
+    wakes_dropout = bool(graph.sites.checkpointable and graph.sites.checkpointable.has_idle_dropout)
+    change = Change("recomputation", words + "; its dropout is then on" * wakes_dropout, twice or wakes_dropout)
+    return Edit(replace(phase, graph=checkpointer.finish()), change)
 
 
 def _keeps_statistics(call: Call) -> bool:
@@ -45,11 +45,13 @@ def _keeps_statistics(call: Call) -> bool:
 def _words(sites: Sites, paths: Sequence[str]) -> str:
     families = list(dict.fromkeys(family(path).partition(".")[2] for path in reversed(paths)))
     blocks = " and ".join(families[:_MOST_NAMED]) + (" and the like" if families[_MOST_NAMED:] else "")
-    if not _HUGGING_FACE_CLASS.fullmatch(sites.model_class):
+    if sites.checkpointable is None:
         return f"call each of {blocks} through torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
-    if sites.framework == "trainer":
+    if sites.framework == "trainer" and not sites.checkpointable.path:
         return f"recompute {blocks}: pass gradient_checkpointing=True to TrainingArguments{at(sites.settings)}"
-    return f"recompute {blocks}: call model.gradient_checkpointing_enable() before training{at(sites.model)}"
+    model = f"model.{sites.checkpointable.path}".rstrip(".")
+    calls = f"{model}.gradient_checkpointing_enable()" + f" and {model}.train()" * sites.checkpointable.in_eval_mode
+    return f"recompute {blocks}: call {calls} before training{at(sites.model)}"
 
 
 def _with_twins(op: Op, scope: int, twins: dict[int, int]) -> Op:

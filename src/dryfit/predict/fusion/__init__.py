@@ -44,7 +44,7 @@ def _graph_on(graph: Graph, device: Device, tf32: bool) -> Graph:
 
 
 def _scope_on(scope: Scope, device: Device) -> Scope:
-    """XLA makes one program of a whole step, whatever the script says. A CPU has no CUDA graphs."""
+    """XLA compiles a whole step whatever the script says, but the host still traces it. A CPU has no CUDA graphs."""
     if device == "tpu" and scope.role != "setup" and not scope.on_host:
-        return replace(scope, compiled=True, replayed=True)
+        return replace(scope, compiled=True, replayed=False)
     return replace(scope, replayed=False) if scope.replayed and (device == "cpu" or scope.on_host) else scope
