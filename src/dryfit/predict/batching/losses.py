@@ -20,16 +20,15 @@ def bends_pooled_values(graph: Graph, found: Followed) -> bool:
     calls = [graph.calls[each.call] for each in found.variants]
     pooling = [pools(call, each.placement.runs) for call, each in zip(calls, found.variants, strict=True)]
     pooled: set[int] = set()
+    newest_node = 0
     for op, original in zip(found.ops, graph.ops, strict=True):
-        if original.node not in differentiated:
-            continue
         # Only the first op with a node's number made that node.
-        differentiated.remove(original.node)
-        if not pooled.isdisjoint(op.inputs):
-            if not _is_linear(calls[op.call], [buffer in pooled for buffer in op.inputs]):
-                return True
-            pooled.update(op.outputs)
-        elif pooling[op.call]:
+        if original.node <= 0 or original.node == newest_node:
+            continue
+        newest_node, are_pooled = original.node, [buffer in pooled for buffer in op.inputs]
+        if any(are_pooled) and original.node in differentiated and not _is_linear(calls[op.call], are_pooled):
+            return True
+        if any(are_pooled) or pooling[op.call]:
             pooled.update(op.outputs)
     return False
 
