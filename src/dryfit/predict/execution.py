@@ -46,8 +46,7 @@ def sent_bytes(graph: Graph, activity: Activity) -> float:
     """What goes to the device over all repeats. A script that moves nothing would have to move its inputs."""
     if _moves_data(graph):
         sizes = [call.inputs[0].distinct_bytes if call.name == TO_DEVICE else 0 for call in graph.calls]
-        schedule = schedule_of(graph, activity)
-        return float(schedule.repeats @ schedule.per_op(np.array(sizes, np.float64)))
+        return float(schedule_of(graph, activity).call_weights @ np.array(sizes, np.float64))
     spans = [span for span in graph.spans if span.activity == activity]
     inputs = [buffer for buffer in graph.buffers if buffer.kind == "input"]
     return sum(s.repeats * b.size_bytes for s in spans for b in inputs if s.start <= b.allocated_at < s.stop)

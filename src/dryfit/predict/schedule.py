@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from dryfit.predict.columns import op_columns
 from dryfit.predict.memo import by_identity
 from dryfit.predict.table import Floats, Indices, Mask
-from dryfit.records.graph import Activity, Graph, HostWork, Op, Span
+from dryfit.records.graph import Activity, Graph, HostWork, Span
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,12 @@ class Schedule:
 def schedule_of(graph: Graph, activity: Activity) -> Schedule:
     spans = [span for span in graph.spans if span.activity == activity and span.repeats > 0]
     # A blank op closes each span, so that host work after a span's last op has something to come before.
-    blank = Op(len(graph.calls), len(graph.scopes), (), ())
-    ops = [op for span in spans for op in (*graph.ops[span.start : span.stop], blank)]
+    ops = op_columns(graph.ops)
+    positions = np.concatenate([np.zeros(0, np.intp), *(np.r_[span.start : span.stop, -1] for span in spans)])
     lengths = np.array([span.stop - span.start + 1 for span in spans], np.intp)
     span_starts = np.cumsum(lengths) - lengths
-    call = np.array([op.call for op in ops], np.intp)
-    scope = np.array([op.scope for op in ops], np.intp)
+    call = np.append(ops.call, len(graph.calls))[positions]
+    scope = np.append(ops.scope, len(graph.scopes))[positions]
     on_host = np.array([*(entry.on_host for entry in graph.scopes), False])[scope]
     compiled = np.array([*(entry.compiled for entry in graph.scopes), False])[scope]
     replayed = np.array([*(entry.replayed for entry in graph.scopes), False])[scope]
@@ -73,7 +74,7 @@ def schedule_of(graph: Graph, activity: Activity) -> Schedule:
     repeats = np.repeat(np.array([span.repeats for span in spans], np.float64), lengths)
     placed = _place_host_work(spans, span_starts)
     cuts = [span_starts, np.flatnonzero(syncs) + 1, np.array([at for at, _ in placed], np.intp)]
-    starts = np.unique(np.concatenate(cuts))
+    starts = np.flatnonzero(np.bincount(np.concatenate(cuts)))
     return Schedule(
         len(graph.calls),
         call,
@@ -84,7 +85,7 @@ def schedule_of(graph: Graph, activity: Activity) -> Schedule:
         repeats,
         starts,
         repeats[starts],
-        syncs[np.append(starts, len(ops))[1:] - 1],
+        syncs[np.append(starts, len(call))[1:] - 1],
         tuple((int(np.searchsorted(starts, at)), work) for at, work in placed),
     )
 

@@ -14,11 +14,13 @@ _STANDARD_LIBRARY = Path(os.__file__).resolve().parent
 _STANDARD_PREFIX = f"{_STANDARD_LIBRARY}/"
 _START_DIRECTORY = Path.cwd()
 _claimed: list[Path] = []
+_claimed_libraries: list[str] = []
 
 
 def claim(path: str) -> None:
     """Count a file, or all under a folder, as the user's wherever it is installed."""
     _claimed.append(Path(path).resolve())
+    _claimed_libraries.extend(filter(_is_library, (path, str(_claimed[-1]))))
     is_user_file.cache_clear()
 
 
@@ -28,7 +30,7 @@ def is_user_file(filename: str) -> bool:
     if not filename or filename.startswith("<"):
         return False
     # Every import asks, so the usual answers come before the costly resolving of links.
-    if not _claimed and (filename.startswith(_STANDARD_PREFIX) or _is_installed(filename)):
+    if not _claimed_libraries and _is_library(filename):
         return False
     path = Path(filename).resolve()
     if any(path.is_relative_to(root) for root in _claimed):
@@ -37,6 +39,10 @@ def is_user_file(filename: str) -> bool:
     # Extension modules written in Cython name their source by a relative path that leads nowhere.
     compiled = path.suffix in (".pyx", ".pxi")
     return not (installed or compiled or path.is_relative_to(_STANDARD_LIBRARY) or is_dryfit_file(filename))
+
+
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_STANDARD_PREFIX) or _is_installed(filename)
 
 
 def _is_installed(filename: str) -> bool:
