@@ -110,8 +110,9 @@ class Problem:
     def ratios(self, tree: Tree, idle_seconds: Floats) -> Floats:
         """Predicted over measured."""
         launches = sum(mask * tree["timed_launches"][gpu] for gpu, mask in self._launched_on.items())
-        seconds: Floats = self._observations.busy_seconds(_model(tree)) + idle_seconds + launches
-        return seconds / self._observations.seconds
+        seconds = self._observations.busy_seconds(_model(tree)) + idle_seconds + launches
+        ratios: Floats = seconds / self._observations.seconds
+        return ratios
 
     def _idle_seconds(self) -> Floats:
         model = _model(self.priors.values(self.deviations.tolist()))
