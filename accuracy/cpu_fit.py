@@ -5,7 +5,6 @@ last the one published CPU with many cores.
 """
 
 import re
-import sys
 import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

@@ -29,7 +29,6 @@ class MemoryScore(NamedTuple):
         return _error(self.predicted.peak_reserved_bytes, self.case.reserved_bytes)
 
 
-
 def memory_scores(cases: Iterable[MemoryCase]) -> Iterator[MemoryScore]:
     for case in cases:
         workload, capture = captured(case.job, case.arguments, case.machine.gpu)
