@@ -13,6 +13,7 @@ from dryfit.hardware.catalog import gpu_named, gpus
 from dryfit.hardware.resolve import resolve
 from dryfit.predict.estimate import estimate
 from dryfit.predict.gpu.costs import gpu_costs
+from dryfit.predict.gpu.doubt import doubts, kinds_of
 from dryfit.predict.gpu.model import gpu_model
 from dryfit.predict.kernels.routine import Routine
 from dryfit.predict.table import tabulate
@@ -130,6 +131,24 @@ def test_a_calibration_scales_the_rate_that_it_measured():
     assert slow.basis == "calibrated"
     assert slow.step_seconds == pytest.approx(2 * on(job, "h100").step_seconds, 0.1)
     assert on(job, "h100", calibration=Calibration()).basis == "fitted"
+
+
+def test_what_no_measurement_covers_is_doubted_most():
+    def doubt(call, gpu=H100):
+        return doubts(kinds_of(tabulate([call]), False), gpu_model(), gpu).max()
+
+    plain = product(4096, 4096, 4096, "float32")
+    unknown = replace(plain, name="mine.product")
+    assert min(doubt(unknown), doubt(product(4096, 4096, 4096, "float64"))) > doubt(plain, L40S) > 2 * doubt(plain)
+
+
+def test_decoding_gets_quicker_as_heads_share_their_keys():
+    def decoding(key_heads):
+        query = operand("query", (64, 32, 1, 128), "bfloat16")
+        cache = (operand(name, (64, key_heads, 4096, 128), "bfloat16") for name in ("key", "value"))
+        return seconds(Call("aten._scaled_dot_product_flash_attention", (query, *cache), (query,)), A100)
+
+    assert decoding(8) < decoding(32) / 3
 
 
 def test_the_range_widens_as_less_is_known():

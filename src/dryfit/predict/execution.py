@@ -117,7 +117,7 @@ def _gpu_calls(
     pinned, pageable = (link_bytes_per_second(gpu, model, pinned=pinned) for pinned in (True, False))
     rate = np.where(_pinned_calls(phase.graph) | _pins_batches(phase), pinned, pageable)
     link = table.per_call(table.moved_bytes * table.among(Family.TRANSFER)) / rate
-    doubt = costs.seconds * doubts(_kinds(phase.graph, phase.tf32_matmul), model.doubts)
+    doubt = costs.seconds * doubts(_kinds(phase.graph, phase.tf32_matmul), model, gpu)
     return KernelCosts(*map(table.per_call, costs)), link, table.per_call(doubt)
 
 

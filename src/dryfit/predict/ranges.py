@@ -47,4 +47,7 @@ def _range(pipeline: Pipeline, machine: Machine) -> tuple[float, float]:
 def _card_doubt(machine: Machine) -> float:
     assert machine.gpu
     assumed = constants().doubts
-    return assumed.unmeasured_card if gpu_model().generation(machine.gpu).measured else assumed.unmeasured_generation
+    generation, capability = gpu_model().generation(machine.gpu), machine.gpu.cuda_capability
+    # A card that is older or newer than all known generations borrows the nearest one's constants.
+    borrows = capability and generation.since_capability and capability[0] != generation.since_capability[0]
+    return assumed.unmeasured_card if generation.measured and not borrows else assumed.unmeasured_generation

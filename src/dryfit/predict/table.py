@@ -22,7 +22,7 @@ ELEMENT_BYTES = (4, 8, 2, 2, 1, 1)
 _PRECISION_OF = {"float64": "fp64", "complex128": "fp64", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}
 # DEFAULT_MMAP_THRESHOLD_MAX: glibc maps larger blocks afresh every time.
 _MMAP_THRESHOLD_BYTES = 32 << 20
-_COLUMNS, _LABELS = 20, 6
+_COLUMNS, _LABELS = 21, 7
 _USUAL_ROUTINES = {
     Family.ELEMENTWISE: Routine.VECTORISED,
     Family.STRIDED: Routine.TRANSPOSING,
@@ -74,6 +74,7 @@ class KernelTable:
     routine: Indices
     gradient: Indices
     prefers_cudnn: Indices
+    is_unmeasured: Indices
     moved_bytes: Floats
     flops: Floats
     launches: Floats
@@ -138,7 +139,7 @@ def _row(kernel: Kernel, fresh_bytes: int) -> tuple[float, ...]:
     precision = _precision_index(kernel.dtype)
     routine = _USUAL_ROUTINES.get(kernel.family, Routine.PRODUCT) if kernel.routine is None else kernel.routine
     elements = kernel.elements or kernel.moved_bytes / ELEMENT_BYTES[precision] / 2
-    labels = kernel.family, precision, routine, kernel.gradient, kernel.prefers_cudnn
+    labels = kernel.family, precision, routine, kernel.gradient, kernel.prefers_cudnn, kernel.is_unmeasured
     work = kernel.moved_bytes, kernel.flops, kernel.launches, *kernel.product
     layout = kernel.relayout_bytes, kernel.alignment_bytes
     return *labels, *work, *layout, elements, kernel.blocks, kernel.cold_bytes, kernel.padding, fresh_bytes

@@ -20,6 +20,8 @@ class Generation(Constants, frozen=True):
     """``None`` for other vendors, whose generations go by the name of their architecture."""
     measured: bool = True
     """Some card of it was in the fit."""
+    assumed_rates: tuple[str, ...] = ()
+    """The fields of ``KernelDoubts`` whose kernels were timed on no card of it."""
     memory_share: float = 0.9
     """Of the data sheet's bandwidth, for a plain copy."""
     fp32_share: float = 0.9
@@ -141,6 +143,8 @@ class GpuModel(Constants, frozen=True):
     doubts: KernelDoubts
     host_doubt: float
     """The same for time in which the GPU waits for the host."""
+    assumed_rate_doubt: float
+    """The same for products at a rate that was only assumed."""
     routines: dict[str, RoutineCost]
     generations: dict[str, Generation]
     geforce: GpuCalibration = GpuCalibration()

@@ -18,6 +18,9 @@ def _attention(family: Family) -> Rule:
         *heads, queries, width = query.shape
         keys = _keys_per_query(queries, key.shape[-2], call.attributes)
         product = Product(queries, keys, width + value.shape[-1], math.prod(heads))
+        if queries == 1 and len(heads) == 2:
+            # In decoding, the heads that share their keys are taken as one block of queries.
+            product = product._replace(rows=heads[1] / key.shape[1], batch=heads[0] * key.shape[1])
         kernel = Kernel(family, query.dtype, total_bytes(call.inputs + call.outputs), product.flops, 1, product)
         kernel = kernel._replace(prefers_cudnn=bool(call.attributes.get("cudnn_preferred")))
         if 2 * queries < key.shape[-2]:

@@ -26,6 +26,7 @@ class _Convolution(NamedTuple):
     result: Operand
     groups: int
     unit_stride: bool
+    is_transposed: bool
     laid_out_like: Operand
     """What the library made. A gradient may arrive in any layout."""
 
@@ -65,6 +66,7 @@ class _Convolution(NamedTuple):
         moved_bytes = total_bytes((self.image, self.weight, self.result))
         made = self.image if gradient == Gradient.OF_INPUT else self.result
         kernel = Kernel(Family.DEPTHWISE, self.weight.dtype, moved_bytes, product.flops, elements=made.elements)
+        kernel = kernel._replace(is_unmeasured=self.is_transposed or len(self.weight.shape) > 4)
         if self.is_depthwise:
             return kernel._replace(routine=self._depthwise_routine(gradient))
         # A 1 by 1 filter is a plain matrix product in either layout.
@@ -122,10 +124,15 @@ def _backward(call: Call) -> list[Kernel]:
 
 def _convolution(call: Call, output: Operand) -> _Convolution:
     source = argument(call, "input")
-    image, result = (output, source) if call.attributes.get("transposed") else (source, output)
-    made = next((each for each in call.outputs[:1] if each.shape in (image.shape, result.shape)), source)
+    is_transposed = bool(call.attributes.get("transposed"))
+    image, result = (output, source) if is_transposed else (source, output)
+    # An image of one pixel is in both layouts at once.
+    images = (each for each in call.outputs[:1] if each.shape in (image.shape, result.shape))
+    made = next((each for each in images if math.prod(each.shape[2:]) > 1), source)
     unit_stride = all(step == 1 for step in call.attributes["stride"])
-    return _Convolution(image, argument(call, "weight"), result, call.attributes["groups"], unit_stride, made)
+    return _Convolution(
+        image, argument(call, "weight"), result, call.attributes["groups"], unit_stride, is_transposed, made
+    )
 
 
 RULES = aten("convolution _convolution", _forward) | aten("convolution_backward", _backward)

@@ -89,6 +89,8 @@ class Kernel(NamedTuple):
     padding: float = 1
     """How much deeper a product gets when its channels are rounded up to what tensor cores load."""
     gradient: Gradient = Gradient.NONE
+    is_unmeasured: bool = False
+    """Nothing like it was in the fit, so its time is a rough guess."""
     prefers_cudnn: bool = False
     """torch runs this attention with cuDNN, on the GPUs where that is faster."""
 

@@ -33,6 +33,8 @@ def _grouped(call: Call) -> list[Kernel]:
 
 
 def _whole_call(call: Call, product: Product, dtype: str) -> Kernel:
+    if dtype.startswith("complex"):
+        product = product._replace(depth=4 * product.depth)
     moved_bytes = sum(operand.distinct_bytes for operand in call.inputs + call.outputs)
     matrices = [operand for operand in call.inputs + call.outputs if min(operand.shape[-2:], default=0) > 1]
     row_bytes = [max(matrix.strides[-2:]) * matrix.element_bytes for matrix in matrices if len(matrix.shape) > 1]

@@ -59,7 +59,7 @@ def modelled_kernels(call: Call) -> Sequence[Kernel] | None:
 
 def kernels_by_bytes(call: Call) -> Sequence[Kernel]:
     """The least that any operator does: read its inputs and write its outputs."""
-    return [sweep(call, Family.ELEMENTWISE)]
+    return [sweep(call, Family.ELEMENTWISE)._replace(is_unmeasured=True)]
 
 
 def _touches_data(call: Call) -> bool:
