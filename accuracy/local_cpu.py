@@ -34,8 +34,6 @@ class LocalCase(NamedTuple):
     measured_seconds: float
     predicted_seconds: float
     calibrated_seconds: float
-    predicted_range: tuple[float, float]
-    calibrated_range: tuple[float, float]
 
 
 def local_cases(names: Sequence[str] = tuple(HELD_OUT)) -> list[LocalCase]:
@@ -50,8 +48,7 @@ def local_cases(names: Sequence[str] = tuple(HELD_OUT)) -> list[LocalCase]:
 def case_of(name: str, measured_seconds: float, machine: Machine, calibration: Calibration) -> LocalCase:
     workload, capture = captured("cpu_loop", words(name)[1:], None)
     first, later = (estimate(workload, capture, each) for each in (machine, replace(machine, calibration=calibration)))
-    ranges = first.step_seconds_range, later.step_seconds_range
-    return LocalCase(name, measured_seconds, first.step_seconds, later.step_seconds, *ranges)
+    return LocalCase(name, measured_seconds, first.step_seconds, later.step_seconds)
 
 
 def record() -> None:
@@ -75,7 +72,7 @@ def _real_runs(names: Sequence[str], threads: int, *, each_op: bool) -> Iterator
 
 def _print_scores(cases: Sequence[LocalCase]) -> None:
     print(f"{'Job':16} {'Measured ms':>12} {'Predicted':>10} {'Calibrated':>11}")
-    for name, *seconds, _, _ in cases:
+    for name, *seconds in cases:
         print("{:16} {:12.1f} {:10.1f} {:11.1f}".format(name, *(1e3 * each for each in seconds)))
     first = statistics.mean(abs(case.predicted_seconds / case.measured_seconds - 1) for case in cases)
     later = statistics.mean(abs(case.calibrated_seconds / case.measured_seconds - 1) for case in cases)

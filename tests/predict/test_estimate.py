@@ -35,10 +35,9 @@ def test_no_product_beats_the_data_sheet(gpu, sizes, precision):
     rows, columns, depth = sizes
     dtype = precision.replace("fp", "float")
     job = step_of(lambda t: t.mm(t.tensor(rows, depth, dtype=dtype), t.tensor(depth, columns, dtype=dtype)))
+    rates = (gpu.tflops.get(name) for name in (f"{precision}_matrix", precision, "bf16", "fp32"))
     # GeForce cards boost past the clock on their data sheet.
-    peak_tflops = 1.15 * gpu.tflops.get(
-        f"{precision}_matrix", gpu.tflops.get(precision, gpu.tflops.get("bf16", gpu.tflops["fp32"]))
-    )
+    peak_tflops = next(filter(None, rates)) * (1.15 if "GeForce" in gpu.name else 1)
     assert on(job, gpu.id).step_seconds > 2 * rows * columns * depth / (peak_tflops * 1e12)
 
 

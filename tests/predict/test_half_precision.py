@@ -37,7 +37,8 @@ def test_bf16_weights_stay_so():
 
 def test_fp16_that_a_cpu_really_runs_crawls_without_instructions_for_it():
     half, full = (
-        on("c7a.16xlarge", mlp_job(dtype=dtype, width=2048, batch=4096, gpu=None)) for dtype in ("float16", "float32")
+        on("c7a.16xlarge", mlp_job(dtype=dtype, width=16_384, batch=16_384, gpu=None))
+        for dtype in ("float16", "float32")
     )
-    assert 10 < half.step_seconds / full.step_seconds < 40
+    assert 20 < half.step_seconds / full.step_seconds < 40
     assert "no fp16 units" in half.notes[0]
